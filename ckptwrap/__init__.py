@@ -1,0 +1,3 @@
+"""A checkpoint wrapper for batch jobs."""
+
+__version__ = "0.1.0"

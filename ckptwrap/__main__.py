@@ -1,0 +1,21 @@
+"""The entry point. It holds signals back before anything slow is imported."""
+
+import os
+import signal
+import sys
+
+
+def main() -> None:
+    inherited_mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT))
+    if sys.argv[1:2] != ["run"]:  # `run` lets them through once it has handlers
+        signal.pthread_sigmask(signal.SIG_SETMASK, inherited_mask)
+
+    from ckptwrap.cli import dispatch
+
+    status = dispatch(sys.argv[1:])
+    # Python's own shutdown drops the handlers, and a late signal would then change the status.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""ckptwrap status"""
+
+import glob
+import os
+import shlex
+import time
+
+from ckptwrap.cli import Parser, add_json_flag, report
+from ckptwrap.messages import Refusal, byte_size, say, some
+from ckptwrap.store.layout import Damage
+from ckptwrap.store.reader import reading
+from ckptwrap.store.records import Manifest
+
+_MOST_LISTED = 20
+
+
+def execute(parser: Parser, words: list[str]) -> int:
+    parser.add_argument("checkpoint", nargs="?", help="by default, the one in this folder")
+    add_json_flag(parser)
+    arguments = parser.parse(words)
+    path = arguments.checkpoint or _the_only_checkpoint()
+    with reading(path) as reader:
+        size, manifest = reader.size, reader.newest_readable()
+        if size and not manifest:
+            raise Refusal(f"{path} is damaged, or is not a checkpoint. Try ckptwrap verify")
+        try:
+            if manifest:
+                reader.manifest(reader.header.newest)
+        except Damage:
+            say("the newest generation is damaged; this is an earlier one")
+    facts = {"checkpoint": path, "bytes": size, "state": "empty", "checkpoints": 0, "resumes": 0}
+    if manifest:
+        report(arguments, facts | _facts(manifest), _lines(path, size, manifest))
+    else:
+        report(arguments, facts, [f"{path}: empty"])
+    return 0
+
+
+def _the_only_checkpoint() -> str:
+    found = list(filter(os.path.isfile, glob.glob("*.ckpt")))
+    if len(found) != 1:
+        here = f"holds {some(found)}" if found else "holds no file that ends in .ckpt"
+        raise Refusal(f"name the checkpoint: this folder {here}")
+    return found[0]
+
+
+def _facts(manifest: Manifest) -> dict[str, object]:
+    step, history = manifest.step, manifest.history
+    return {
+        "state": step.state,
+        "checkpoints": history.checkpoints,
+        "resumes": history.resumes,
+        "evictions": history.evictions,
+        "command": step.identity.arguments,
+        "driver": step.driver,
+        "fidelity": step.fidelity,
+        "progress": step.progress,
+        "run_seconds": history.run_seconds,
+        "commit_seconds": history.commit_seconds,
+        "restart_seconds": history.restart_seconds,
+        "files": _sizes(manifest),
+        "outputs": sorted(step.outputs),
+        "history": [{"time": when, "event": event} for when, event in history.events],
+    }
+
+
+def _sizes(manifest: Manifest) -> dict[str, int]:
+    entries = (*manifest.step.files, *manifest.step.buffers)
+    return {entry.name: entry.size for entry in entries if entry.kind == "file"}
+
+
+def _lines(path: str, size: int, manifest: Manifest) -> list[str]:
+    step, history = manifest.step, manifest.history
+    held = [f"{byte_size(each):>10}  {name}" for name, each in _sizes(manifest).items()]
+    if len(held) > _MOST_LISTED:
+        held[_MOST_LISTED:] = [f"  and {len(held) - _MOST_LISTED} more files"]
+    events = [
+        f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(when))}  {event}"
+        for when, event in history.events[-_MOST_LISTED:]
+    ]
+    return [
+        f"{path}: {step.state}{f' from {step.progress}' if step.progress else ''}",
+        f"command      {shlex.join(step.identity.arguments)}",
+        f"driver       {step.driver} ({step.fidelity})",
+        f"checkpoints  {history.checkpoints}",
+        f"resumes      {history.resumes}",
+        f"evictions    {history.evictions}",
+        f"size         {byte_size(size)}",
+        *([f"outputs      {some(step.outputs, _MOST_LISTED)}"] if step.outputs else []),
+        *(["", *held] if held else []),
+        "",
+        *events,
+    ]

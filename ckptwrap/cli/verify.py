@@ -1,0 +1,17 @@
+"""ckptwrap verify"""
+
+from ckptwrap.cli import Parser, add_json_flag, report
+from ckptwrap.store.reader import reading
+
+
+def execute(parser: Parser, words: list[str]) -> int:
+    parser.add_argument("checkpoint")
+    add_json_flag(parser)
+    arguments = parser.parse(words)
+    with reading(arguments.checkpoint) as reader:
+        problems = reader.problems()
+        generations = len(reader.header.generations())
+    verdict = "damaged" if problems else "whole" if generations else "empty"
+    facts = {"ok": not problems, "generations": generations, "problems": problems}
+    report(arguments, facts, [f"{arguments.checkpoint}: {verdict}", *problems])
+    return 1 if problems else 0

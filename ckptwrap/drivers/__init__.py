@@ -1,0 +1,42 @@
+"""One driver per kind of program. Only the one that a job needs is imported."""
+
+import os
+import re
+
+from ckptwrap.drivers.base import Driver, Job
+from ckptwrap.messages import Refusal
+from ckptwrap.options import suggest
+
+NAMES = ("amber", "hooks")
+_MPI_LAUNCHERS = ("mpirun", "mpiexec", "srun")
+_AMBER_PROGRAM = re.compile(r"(sander|pmemd)(\.(MPI|OMP|LES|quick|cuda\w*|hip\w*))*")
+
+
+def select(job: Job) -> Driver:
+    options = job.options
+    if options.driver not in (None, *NAMES):
+        raise Refusal(
+            f"there is no driver named {options.driver}. {suggest(options.driver, NAMES)}"
+        )
+    asks_for_hooks = any(
+        (options.state, options.signal, options.hook, options.validate, options.resume_args)
+    )
+    if options.driver == "hooks" or (asks_for_hooks and not options.driver):
+        from ckptwrap.drivers.hooks.driver import HooksDriver
+
+        return HooksDriver(job)
+
+    names = [os.path.basename(word) for word in job.argv]
+    reach = len(names) if options.driver or names[0] in _MPI_LAUNCHERS else 1
+    found = [index for index in range(reach) if _AMBER_PROGRAM.fullmatch(names[index])]
+    if found or options.driver:
+        from ckptwrap.drivers.amber.driver import for_job
+
+        return for_job(job, program_index=found[0] if found else 0)
+
+    from ckptwrap.drivers.unprotected import Unprotected
+
+    return Unprotected(
+        job,
+        f"no driver knows {names[0]}. If it saves its own state, name those files with --state",
+    )

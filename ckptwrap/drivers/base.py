@@ -1,0 +1,125 @@
+"""What every driver is given, and what it hands back."""
+
+import enum
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from ckptwrap.files import Signature
+from ckptwrap.options import Options
+from ckptwrap.processes import ProcessTree
+
+
+class Job(Struct, frozen=True):
+    argv: list[str]
+    options: Options
+    scratch: str  # a folder for the driver to make and use; it is removed after each launch
+    is_reserved: Callable[[str], bool]  # whether a name is ckptwrap's or the scheduler's
+
+
+class Launch(NamedTuple):
+    argv: list[str]
+    environment: Mapping[str, str] = {}  # added to the job's own
+
+
+class Running(NamedTuple):
+    """A launch in progress."""
+
+    tree: ProcessTree
+    job_files: Callable[[], dict[str, Signature]]  # the regular files that a snapshot would hold
+    out_of_time: Callable[[], bool]
+
+
+class Snapshot(Struct):
+    """A point to resume from.
+
+    It includes the job's files as they stand when the driver hands it over, so the driver must keep
+    them still until `release`.
+    """
+
+    progress: str = ""
+    meta: dict[str, Any] = {}
+    buffers: dict[str, bytes] = {}
+    appended: dict[str, int] = {}  # files that only grow, and how much of each belongs to it
+    answers: bool = False  # it is the save that was requested, not an earlier one
+    provisional: bool = False  # not to be committed until the driver clears this
+    linger: float = 0.0  # seconds to let the program run on, as it may be about to exit cleanly
+
+
+class Exit(NamedTuple):
+    status: int  # negative for a signal
+    evicting: bool  # ckptwrap has been told to leave
+    maybe_signalled: bool  # and the program may have ended because it was told too
+
+
+class Verdict(enum.Enum):
+    FINISHED = enum.auto()
+    FAILED = enum.auto()  # it ended by itself, short of its work; its status is passed on
+    INTERRUPTED = enum.auto()  # it must be resumed
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    snapshot: Snapshot | None = None
+
+
+class Driver:
+    """Knows one kind of program. One instance serves every launch of one `run`."""
+
+    name = ""
+    fidelity = "exact"  # or "statistical", or "unprotected"
+    unprotected_reason = ""  # why, and what to do about it
+    inputs: Sequence[str] = ()  # files whose content says which job this is
+    outputs: Sequence[str] = ()  # files that the job writes
+    overwrites: Sequence[str] = ()  # those of them that it replaces without reading
+    startup_seconds = 0.0  # what a launch costs before the work goes on, if known
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def check_first_start(self) -> None:
+        """Raise Refusal if the job must not start from the folder as it is."""
+
+    def prepare(self, saved: Snapshot | None) -> Launch:
+        """The command that starts the program, or resumes it. The job's files are restored."""
+        raise NotImplementedError
+
+    def attach(self, running: Running) -> None:
+        self.running = running
+
+    def wake_on(self) -> tuple[Sequence[int], float]:
+        """Descriptors, and seconds at most, to wait for before the next `poll`."""
+        return (), math.inf
+
+    def poll(self) -> Snapshot | None:
+        """A new snapshot, if one was requested and is ready, or is too good to miss."""
+        return None
+
+    def request_save(self, eviction_signal: int | None) -> None:
+        """Have `poll` hand over the next snapshot. The signal is given if the job is leaving."""
+
+    def next_save_in(self) -> float:
+        """A guess at the seconds until that happens; infinite if waiting is pointless."""
+        return math.inf
+
+    def release(self) -> None:
+        """Whatever was handed over has been copied; the program may go on."""
+
+    def withdraw_request(self) -> None:
+        """The requested save is committed, or given up."""
+
+    def obstacle(self) -> str:
+        """Why no snapshot is coming, if the user should hear of it."""
+        return ""
+
+    def conclude(self, ended: Exit) -> Outcome:
+        """Judge an exit, and complete the outputs if the work is done."""
+        raise NotImplementedError
+
+    def show_failure(self) -> None:
+        """The program has failed, and its last snapshot is committed: leave what explains it."""
+
+    def close(self) -> None:
+        """The launch is over."""

@@ -1,0 +1,1 @@
+"""Programs that write checkpoints of their own."""

@@ -1,0 +1,241 @@
+"""Protects a program that saves itself, on its own schedule or when asked."""
+
+import math
+import signal
+import time
+
+from ckptwrap import globs
+from ckptwrap.drivers.base import Driver, Exit, Job, Launch, Outcome, Running, Snapshot, Verdict
+from ckptwrap.drivers.hooks.asking import Asker
+from ckptwrap.drivers.hooks.saves import Save, Saves
+from ckptwrap.messages import SAVED, Refusal, say, some
+
+_SHARE_OF_TIME = 0.002  # spent on catching saves that nobody has asked for yet
+_BURST_SECONDS = 0.1
+_ASK_AGAIN_SECONDS = 600.0
+_SECONDS_TO_EXIT = 5.0  # after a save asked for with a signal that usually ends a program
+_SECONDS_TO_SHOW_EXIT = 0.3  # after any other
+
+
+class HooksDriver(Driver):
+    name = "hooks"
+
+    def __init__(self, job: Job) -> None:
+        if not job.options.state:
+            raise Refusal(
+                "--signal, --hook, --validate, --resume-args and the hooks driver need --state: "
+                "name the files in which the program saves itself"
+            )
+        super().__init__(job)
+        self._carries_on = False
+        self._warned = False
+
+    def prepare(self, saved: Snapshot | None) -> Launch:
+        meta = saved.meta if saved else {}
+        self._saves = Saves(self.job, meta.get("rounds", {}))
+        self._carries_on |= meta.get("carries_on", False)
+        self._last: tuple[Save, Snapshot] | None = None
+        self._confirm_at = math.inf
+        self._awaits_quiet = False
+        self._wanted = self._must_ask = self._must_survey = False
+        self._asked_at_rest = self._written_since_request = False
+        self._budget, self._credited = _BURST_SECONDS, time.monotonic()
+        self._busy_since: float | None = None
+        return Launch([*self.job.argv, *(self.job.options.resume_args if saved else ())])
+
+    def attach(self, running: Running) -> None:
+        super().attach(running)
+        self._asker = Asker(self.job.options, running.tree, self._carries_on)
+        self._arm()
+
+    def close(self) -> None:
+        self._saves.watch.close()
+
+    def _arm(self) -> None:
+        self._saves.follow()
+        self._saves.stale_watches = False
+        self._saves.watch.arm(self.running.tree.groups)
+
+    def wake_on(self) -> tuple[list[int], float]:
+        watch = self._saves.watch
+        seconds = 1.0 if watch.braked_groups else 0.1
+        if self._must_ask or self._must_survey:
+            seconds = 0.02
+        return watch.descriptors(), min(seconds, max(self._confirm_at - time.monotonic(), 0.02))
+
+    def request_save(self, eviction_signal: int | None) -> None:
+        if not self._wanted:
+            self._wanted = self._must_survey = True
+            self._must_ask = self._asker.possible
+
+    def withdraw_request(self) -> None:
+        self._wanted = self._must_ask = self._asked_at_rest = False
+
+    def poll(self) -> Snapshot | None:
+        now = time.monotonic()
+        self._budget = min(_BURST_SECONDS, self._budget + (now - self._credited) * _SHARE_OF_TIME)
+        self._credited = now
+        saves, tree = self._saves, self.running.tree
+        self._follow()
+        armed = bool(saves.watch.braked_groups)
+        has_news = saves.unjudged or saves.stale_watches or saves.watch.has_braked()
+        snapshot = None
+        if self._must_survey or (has_news if armed else self._budget > 0):
+            self._busy_since = now
+            if self._must_survey:
+                tree.freeze()  # finds the process groups that need a brake
+            tree.pause()
+            saves.watch.reset_brakes()
+            self._follow()
+            if self._must_survey:
+                self._must_survey = self._written_since_request = False
+                self._asked_at_rest = not saves.being_written(self.running)
+            if saves.unjudged:
+                snapshot = self._take()
+            if saves.stale_watches or tree.groups != saves.watch.braked_groups:
+                self._arm()
+        self._settle(now)
+        self._ask(now)
+        return snapshot
+
+    def _follow(self) -> None:
+        if self._saves.follow():
+            self._written_since_request = True
+            if self._last and not self._awaits_quiet:
+                self._last[1].provisional = False  # the program went on, so it was not aborting
+            self._confirm_at = math.inf
+
+    def _ask(self, now: float) -> None:
+        asked_at = self._asker.asked_at
+        if self._wanted and asked_at is not None and now - asked_at > _ASK_AGAIN_SECONDS:
+            self._must_ask = True
+        if self._must_ask and self._asker.ask():
+            self._must_ask = self._written_since_request = False
+
+    def _take(self, at_rest: bool = False) -> Snapshot | None:
+        save = self._saves.judge(self.running, at_rest)
+        if not save:
+            if self._wanted and self._saves.rounds.is_whole and not self._asker.expects_exit:
+                self._must_ask = self._asker.possible
+            return None
+        self._warn_of_undeclared(save)
+        answers = self._wanted and self._written_since_request and not self._must_ask
+        snapshot = self._snapshot(answers)
+        if answers:
+            self._asker.answered()
+            if self._asker.possible and not self._asker.carries_on:
+                holds_outputs = not save.open_files.isdisjoint(save.others)
+                snapshot.linger = _SECONDS_TO_SHOW_EXIT * holds_outputs
+                if self._asker.expects_exit:
+                    snapshot.linger = _SECONDS_TO_EXIT
+
+        save.maybe_cut_short |= save.is_first and self.running.tree.may_catch(signal.SIGTERM)
+        save.maybe_cut_short &= not (answers and self._asked_at_rest)
+        must_wait = save.maybe_partial_set or save.maybe_cut_short
+        self._awaits_quiet = save.maybe_partial_set or self._asker.hook_is_running()
+        snapshot.provisional = must_wait or self._awaits_quiet
+        delay = self._saves.rounds.quiet_seconds if must_wait else 0.0
+        self._confirm_at = time.monotonic() + delay if snapshot.provisional else math.inf
+        self._last = save, snapshot
+        return snapshot
+
+    def _snapshot(self, answers: bool) -> Snapshot:
+        self._carries_on = self._asker.carries_on
+        meta = {"rounds": self._saves.rounds.learned(), "carries_on": self._carries_on}
+        return Snapshot(time.strftime("the state of %Y-%m-%d %H:%M:%S"), meta, answers=answers)
+
+    def _warn_of_undeclared(self, save: Save) -> None:
+        undeclared = [
+            name
+            for name in save.open_files - save.others.keys()
+            if globs.is_inside(name)
+            and not self.job.is_reserved(name)
+            and not globs.matches_anywhere(name, self.job.options.exclude)
+        ]
+        if undeclared and not self._warned:
+            self._warned = True
+            say(f"the program writes {some(undeclared)}; add --output to have that put back too")
+
+    def _settle(self, now: float) -> None:
+        """Confirm a provisional snapshot once nothing has come up against it."""
+        if self._asker.hook_is_running() or not self._last or now < self._confirm_at:
+            return
+        self._confirm_at = math.inf
+        save, snapshot = self._last
+        if not self._awaits_quiet or self._is_untouched(save):
+            self._confirm(save, snapshot)
+
+    def _is_untouched(self, save: Save) -> bool:
+        state, _ = self._saves.split(self.running)
+        return state == save.state and not self._saves.being_written(self.running)
+
+    def _confirm(self, save: Save, snapshot: Snapshot) -> None:
+        if save.maybe_partial_set:
+            self._saves.rounds.confirm_over()
+            snapshot.meta["rounds"] = self._saves.rounds.learned()
+        snapshot.provisional = False
+
+    def release(self) -> None:
+        if self._busy_since is not None and not self._wanted:
+            self._budget -= time.monotonic() - self._busy_since
+            if self._budget <= 0:
+                self._saves.watch.disarm()
+        self._busy_since = None
+        self.running.tree.thaw()
+
+    def next_save_in(self) -> float:
+        now = time.monotonic()
+        if self._confirm_at < math.inf:
+            return max(self._confirm_at - now, 0.0)
+        period = self._saves.period
+        if self._asker.possible or period is None:
+            return 0.0
+        waited = now - self._saves.last_time
+        if waited > 2 * period + 1 and not self._saves.being_written(self.running):
+            return math.inf
+        return max(period - waited, 0.0)
+
+    def obstacle(self) -> str:
+        if self._must_ask and self._asker.asked_at is None:
+            return "no process of the program handles the --signal"
+        if self._asker.outstanding and not self._written_since_request:
+            return "the program has not saved since it was asked to"
+        if self._saves.period is None and self._saves.being_written(self.running):
+            return "the program must close its state files after each save"
+        return self._saves.obstacle
+
+    def conclude(self, ended: Exit) -> Outcome:
+        self._saves.watch.disarm()
+        self._follow()
+        asked = self._asker.may_explain_exit(self._saves.last_time)
+        if ended.status == 0 and not asked and not ended.maybe_signalled:
+            return Outcome(Verdict.FINISHED)
+        verdict = Verdict.INTERRUPTED if asked or ended.evicting else Verdict.FAILED
+        orderly = 0 <= ended.status < 128
+        if ended.status == SAVED or (orderly and (asked or ended.maybe_signalled)):
+            return Outcome(verdict, self._parting_snapshot(ended.status))
+        return Outcome(verdict)
+
+    def _parting_snapshot(self, status: int) -> Snapshot | None:
+        """The program may have saved in order to exit."""
+        vouched = status == SAVED
+        fresh = None
+        if self._saves.unjudged:
+            if not vouched and not self._asked_at_rest:
+                return None
+            fresh = self._take(at_rest=status != 0)
+        if not self._last or not self._is_untouched(self._last[0]):
+            return None
+        save, snapshot = self._last
+        if save.maybe_cut_short and snapshot.provisional and not vouched:
+            return None
+        self._confirm(save, snapshot)
+
+        # What it flushed from its buffers on the way out belongs to the save. After an exit 0 that
+        # cannot be told from more work, unless the request was itself an order to stop.
+        _, others = self._saves.split(self.running)
+        changed = {name for name, each in others.items() if save.others.get(name) != each}
+        obeyed = snapshot.answers and (status != 0 or self._asker.expects_exit)
+        if vouched or (obeyed and changed <= save.open_files):
+            return self._snapshot(answers=True)
+        return fresh

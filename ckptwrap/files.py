@@ -1,0 +1,77 @@
+"""Durable writes and content hashes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import xxhash
+
+OWN_PREFIX = ".ckptwrap"  # every temporary file and folder of ours starts with this
+BLOCK_BYTES = 1 << 20
+
+Signature = tuple[int, int, int, int]
+
+
+def signature(status: os.stat_result) -> Signature:
+    """Changes whenever the file does. It means nothing on another machine."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def short_hash(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(os.fsencode(text))[:8]
+
+
+def digest(descriptor: int) -> str:
+    """The hash of a whole open file. Its position does not move."""
+    hasher = xxhash.xxh3_128()
+    offset = 0
+    while block := os.pread(descriptor, BLOCK_BYTES, offset):
+        hasher.update(block)
+        offset += len(block)
+    return hasher.hexdigest()
+
+
+@contextmanager
+def opened(path: str, flags: int = os.O_RDONLY, mode: int = 0o666) -> Iterator[int]:
+    descriptor = os.open(path, flags, mode)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def write_at(descriptor: int, data: bytes, offset: int) -> None:
+    """Write all of `data`: on a nearly full disk one call writes only part."""
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written
+
+
+def sync(path: str) -> None:
+    with opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextmanager
+def replacing(path: str, mode: int) -> Iterator[int]:
+    """A new file that takes the place of `path`, whole and durably, if the block succeeds.
+
+    After a crash `path` is the old file or the new one. Two processes must not replace one path
+    at once: the temporary name is fixed, so that one left by a crash is reused.
+    """
+    folder, name = os.path.split(path)
+    temporary = os.path.join(folder, f"{OWN_PREFIX}-{short_hash(name)}.new")
+    with suppress(FileNotFoundError):
+        os.unlink(temporary)
+    try:
+        with opened(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode) as descriptor:
+            yield descriptor
+            os.fsync(descriptor)
+            os.replace(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+    with suppress(OSError):  # some network file systems cannot sync a folder
+        sync(folder or ".")

@@ -1,0 +1,60 @@
+"""File names and patterns, relative to the job's folder. A folder stands for all that it holds."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+
+
+def relative(path: str) -> str:
+    """One spelling for a path, which does not mention the job's folder if the path lies in it."""
+    path = os.path.normpath(path)
+    if os.path.isabs(path):
+        parent, name = os.path.split(path)
+        nearby = os.path.relpath(os.path.join(os.path.realpath(parent), name))
+        return nearby if is_inside(nearby) else path
+    return path
+
+
+def is_inside(name: str) -> bool:
+    return not os.path.isabs(name) and os.path.normpath(name).split(os.sep)[0] != os.pardir
+
+
+def is_literal(pattern: str) -> bool:
+    return glob.escape(pattern) == pattern
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    parts = name.split(os.sep)
+    return any(
+        is_inside(name) if pattern == os.curdir else _covers(pattern.split(os.sep), parts)
+        for pattern in patterns
+    )
+
+
+def matches_anywhere(name: str, patterns: Iterable[str]) -> bool:
+    """As `matches`, but a pattern without a slash also applies inside folders."""
+    return matches(name, (each if os.sep in each else f"**/{each}" for each in patterns))
+
+
+def _covers(pattern: Sequence[str], parts: Sequence[str]) -> bool:
+    if not pattern:
+        return True
+    if pattern[0] == "**":
+        return any(_covers(pattern[1:], parts[skip:]) for skip in range(len(parts)))
+    return bool(parts) and fnmatchcase(parts[0], pattern[0]) and _covers(pattern[1:], parts[1:])
+
+
+def roots(patterns: Iterable[str]) -> Iterator[str]:
+    """What the patterns name, without looking inside the folders among them."""
+    for pattern in patterns:
+        yield from map(os.path.normpath, glob.iglob(pattern, recursive=True, include_hidden=True))
+
+
+def expand(patterns: Iterable[str]) -> Iterator[str]:
+    """Every file, link and folder that the patterns cover now."""
+    for root in roots(patterns):
+        if root != os.curdir:
+            yield root
+        for folder, folders, names in os.walk(root):
+            yield from (os.path.normpath(os.path.join(folder, name)) for name in folders + names)

@@ -1,0 +1,45 @@
+"""What ckptwrap tells its user: lines on stderr, refusals, and exit statuses."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+SAVED = 85
+REFUSED = 125
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
+NOTHING_SAVED = 143
+
+
+class Refusal(Exception):
+    """ckptwrap cannot go on. The message names the cause and the remedy."""
+
+    def __init__(self, message: str, status: int = REFUSED) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def say(message: str) -> None:
+    text = "".join(f"ckptwrap: {line}\n" for line in message.splitlines())
+    with suppress(OSError):  # stderr may be on the very disk that is full
+        os.write(2, os.fsencode(text))
+
+
+def explain(error: OSError) -> str:
+    """An operating system error in a user's words."""
+    reason = error.strerror or str(error)
+    return f"{os.fsdecode(error.filename)}: {reason}" if error.filename else reason
+
+
+def some(items: Iterable[str], most: int = 5) -> str:
+    listed = sorted(items)
+    more = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more
+
+
+def byte_size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.1f} GB"

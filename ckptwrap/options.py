@@ -1,0 +1,174 @@
+"""The options of `run`, from the command line and from ckptwrap.toml."""
+
+import argparse
+import os
+import re
+import shlex
+import signal
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ckptwrap import globs
+from ckptwrap.messages import Refusal
+
+CONFIG_FILE = "ckptwrap.toml"
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86400}
+_AMOUNT = r"(\d+(?:\.\d*)?|\.\d+) *(ms|s|m|h|d|$) *"
+
+
+class Options(msgspec.Struct, frozen=True):
+    checkpoint: str | None = None
+    every: float | None = None  # None is `auto`
+    grace: float | None = None
+    fresh: bool = False
+    driver: str | None = None
+    state: tuple[str, ...] = ()
+    output: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    signal: int | None = None
+    hook: str | None = None
+    validate: str | None = None
+    resume_args: tuple[str, ...] = ()
+    lib_dir: tuple[str, ...] = ()
+
+
+def parse_duration(text: str) -> float:
+    cleaned = text.strip().lower()
+    seconds = 0.0
+    if re.fullmatch(r"\d+(:[0-5]?\d){1,2}", cleaned):
+        for part in cleaned.split(":"):
+            seconds = seconds * 60 + int(part)
+    elif re.fullmatch(f"(?:{_AMOUNT})+", cleaned):
+        amounts = re.findall(_AMOUNT, cleaned)
+        seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in amounts)
+    if seconds <= 0:
+        raise ValueError("write a duration above zero, such as 0.5s, 30m, 2h or 1:30:00")
+    return seconds
+
+
+def _parse_interval(text: str) -> float | None:
+    return None if text.strip().lower() == "auto" else parse_duration(text)
+
+
+def _parse_signal(text: str) -> int:
+    known = {each.name: each for each in signal.Signals}
+    known |= {str(each.value): each for each in signal.Signals}
+    name = text.strip().upper()
+    found = known.get(name) or known.get(f"SIG{name}")
+    if found in (None, signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT):
+        raise ValueError("name a signal that the program catches, such as USR1 or TERM")
+    return int(found)
+
+
+def _parse_text(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is empty; give it a value or leave it out")
+    return text
+
+
+def _parse_path(text: str) -> str:
+    return globs.relative(_parse_text(text))
+
+
+class _Option(NamedTuple):
+    metavar: str
+    parse: Callable[[str], object]
+    help: str
+    repeatable: bool = False
+
+
+_OPTIONS = {
+    "checkpoint": _Option("FILE", _parse_path, "where the checkpoint lives"),
+    "every": _Option("DURATION", _parse_interval, "the timer: 0.5s, 30m, 1:30:00, or auto"),
+    "grace": _Option("DURATION", parse_duration, "time from SIGTERM to the kill"),
+    "driver": _Option("NAME", str.lower, "override detection"),
+    "state": _Option("GLOB", _parse_path, "files in which the program saves itself", True),
+    "output": _Option("GLOB", _parse_path, "more files to keep in the checkpoint", True),
+    "exclude": _Option("GLOB", _parse_path, "files to leave out of the checkpoint", True),
+    "signal": _Option("NAME", _parse_signal, "the signal that asks the program to save"),
+    "hook": _Option("CMD", _parse_text, "a shell command that asks the program to save"),
+    "validate": _Option("CMD", _parse_text, "accept saved state only if this command exits 0"),
+    "resume_args": _Option(
+        "ARGS", lambda text: tuple(shlex.split(text)), "added to the command line when resuming"
+    ),
+    "lib_dir": _Option("DIR", _parse_path, "put on the program's library path", True),
+}
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+VALUE_FLAGS = tuple(map(_flag, _OPTIONS))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for key, option in _OPTIONS.items():
+        parser.add_argument(
+            _flag(key),
+            metavar=option.metavar,
+            action="append" if option.repeatable else "store",
+            help=option.help + " (repeatable)" * option.repeatable,
+        )
+    parser.add_argument(
+        "--fresh",
+        action="store_true",
+        default=None,
+        help="discard a checkpoint left by another job, and start over",
+    )
+
+
+def load(arguments: argparse.Namespace) -> Options:
+    """ckptwrap.toml in the current folder, overridden by the flags."""
+    values = {
+        key: _parse(key, value, f"{key} in {CONFIG_FILE}") for key, value in _read_config().items()
+    }
+    for key in Options.__struct_fields__:
+        if (value := getattr(arguments, key)) is not None:
+            values[key] = _parse(key, value, _flag(key))
+    return Options(**values)
+
+
+def _parse(key: str, value: object, source: str) -> Any:
+    try:
+        if key == "fresh":
+            return msgspec.convert(value, bool)
+        option = _OPTIONS[key]
+        if key == "resume_args" and isinstance(value, list):
+            return tuple(map(str, value))
+        items = value if isinstance(value, list) and option.repeatable else [value]
+        if any(isinstance(item, bool | list | dict) for item in items):
+            raise ValueError(f"give a {option.metavar} in quotes")
+        parsed = tuple(option.parse(str(item)) for item in items)
+        return parsed if option.repeatable else parsed[0]
+    except ValueError as error:
+        raise Refusal(f"{source} cannot be {value!r}: {error}") from None
+
+
+def _read_config() -> dict[str, object]:
+    if not os.path.exists(CONFIG_FILE):
+        return {}
+    import tomllib
+
+    try:
+        with open(CONFIG_FILE, encoding="utf-8-sig") as file:
+            table = tomllib.loads(file.read())
+    except ValueError as error:
+        raise Refusal(
+            f'{CONFIG_FILE} is not TOML in UTF-8: {error}. Write lines such as every = "30m"'
+        ) from None
+    config = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    for key in config.keys() - set(Options.__struct_fields__):
+        raise Refusal(
+            f"{CONFIG_FILE} has an unknown key {key!r}. {suggest(key, Options.__struct_fields__)}"
+        )
+    return config
+
+
+def suggest(word: str, known: tuple[str, ...]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."

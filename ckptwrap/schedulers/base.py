@@ -1,0 +1,48 @@
+"""The scheduler interface. Its defaults describe running with no scheduler."""
+
+import os
+import signal
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Transport(NamedTuple):
+    """How the checkpoint outlives the node. By default it simply stays where it is."""
+
+    on_request: bool = False  # exit 85 uploads it, and the job is started again in place
+    on_eviction: bool = False  # it is uploaded after SIGTERM, within the grace time
+    outputs_travel_alone: bool = False  # an eviction uploads partial outputs without it
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.job_id = ""  # the same at every start of one job
+        self.slot = ""  # the same until the job loses its machine
+        self.task = os.environ.get("SLURM_ARRAY_TASK_ID", "")  # tells apart jobs in one folder
+        self.private = False  # whether the current folder is this job's alone
+        self.grace = 10.0
+        self.eviction_signal: int = signal.SIGTERM
+        self.default_checkpoint: str | None = None
+        self.inputs: set[str] = set()  # top-level names that the scheduler delivered
+        self.outputs: list[str] = []  # names that the scheduler was told to bring home
+
+    def transport(self, checkpoint: str) -> Transport:
+        """Raises Refusal if no checkpoint could survive an eviction."""
+        return Transport()
+
+    def owns(self, name: str) -> bool:
+        """Whether a file in the job's folder is the scheduler's own."""
+        return False
+
+    def returns_as(self, name: str) -> str | None:
+        """The name that an output has at the next start, or None if it does not travel."""
+        return name
+
+    def add_stand_ins(self) -> None:
+        """Before leaving unfinished: create whatever the scheduler insists on finding."""
+
+    def remove_stand_ins(self) -> None:
+        """Before the program starts: remove those again."""
+
+    def mark_for_transfer(self, names: Iterable[str]) -> None:
+        """Before any exit: see that these files of the job go home."""

@@ -1,0 +1,167 @@
+"""A job on an HTCondor execute node."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ckptwrap import globs
+from ckptwrap.messages import SAVED, Refusal, explain, say
+from ckptwrap.schedulers.base import Scheduler, Transport
+from ckptwrap.schedulers.classad import ClassAd
+
+_DEFAULT_VACATE_SECONDS = 600.0
+_OWN_FILES = (
+    ".job.ad",
+    ".machine.ad",
+    ".update.ad*",
+    ".execution_overlay.ad",
+    ".chirp.config",
+    ".condor_*",
+    ".docker_*",
+    ".starter.log",
+    "_condor_*",
+    "condor_exec.*",
+)
+
+
+class HTCondor(Scheduler):
+    def __init__(self, job_ad_path: str) -> None:
+        super().__init__()
+        self._started = time.time()
+        job = self._job = _read_ad(job_ad_path)
+        self.job_id = job.text("GlobalJobId")
+        self.slot = f"{job.text('JobCurrentStartDate')}.{job.text('NumJobStarts')}"
+        self.task = job.text("ProcId")
+        self.grace = self._vacate_seconds()
+        self.eviction_signal = getattr(signal, job.text("KillSig").upper(), signal.SIGTERM)
+
+        scratch = os.environ.get("_CONDOR_SCRATCH_DIR") or os.path.dirname(job_ad_path)
+        self._sandbox = os.path.realpath(scratch)
+        self._in_sandbox = globs.is_inside(os.path.relpath(os.getcwd(), self._sandbox))
+        self.private = os.getcwd() == self._sandbox
+        if self._in_sandbox:
+            self.default_checkpoint = globs.relative(os.path.join(self._sandbox, "job.ckpt"))
+        self._has_output_list = "TransferOutput" in job
+        self._listed = job.items("TransferOutput") if self._in_sandbox else []
+        self._own = {os.path.basename(job.text(name)) for name in ("Out", "Err", "UserLog")}
+        self._own |= {os.path.basename(job.text(name)) for name in ("Cmd", "X509UserProxy")}
+        if self.private:
+            delivered = [*job.items("TransferInput"), job.text("In")]
+            self.inputs = {os.path.basename(name) for name in delivered}
+            self.outputs = [os.path.normpath(name) for name in self._listed]
+            self._own |= {name for name in ("tmp", "var/tmp") if _is_same(name, f"/{name}")}
+
+    def _vacate_seconds(self) -> float:
+        path = os.environ.get("_CONDOR_MACHINE_AD")
+        machine = _read_ad(path) if path else ClassAd("")
+
+        def limit(ad: ClassAd, name: str, unset: float) -> float:
+            seconds = ad.number(name) if name in ad else unset
+            return self.grace if seconds is None else seconds  # too involved to evaluate: be quick
+
+        return min(
+            limit(machine, "MachineMaxVacateTime", _DEFAULT_VACATE_SECONDS),
+            limit(self._job, "JobMaxVacateTime", math.inf),
+        )
+
+    def transport(self, checkpoint: str) -> Transport:
+        name = os.path.relpath(os.path.realpath(checkpoint), self._sandbox)
+        if not globs.is_inside(name):
+            return Transport()  # on a shared file system
+        if os.sep in name or {" ", ","} & set(name):
+            raise Refusal(
+                f"HTCondor cannot bring back a checkpoint named {name}. Give --checkpoint a name "
+                "with no folder, space or comma, or leave it out"
+            )
+        job = self._job
+        among_outputs = not self._has_output_list or name in map(os.path.normpath, self._listed)
+        checkpoint_list = job.items("TransferCheckpoint", ", ")
+        in_upload = (
+            name in map(os.path.normpath, checkpoint_list) if checkpoint_list else among_outputs
+        )
+        exit_uploads = job.number("SuccessCheckpointExitCode") == SAVED
+        evict_uploads = job.text("WhenToTransferOutput").upper() == "ON_EXIT_OR_EVICT"
+        redirected = "CheckpointDestination" in job
+
+        wanted = {
+            f"checkpoint_exit_code = {SAVED}": exit_uploads,
+            f"transfer_checkpoint_files = {name}": in_upload and (exit_uploads or checkpoint_list),
+            "should_transfer_files = YES": job.text("ShouldTransferFiles").upper() == "YES",
+            "when_to_transfer_output = ON_EXIT_OR_EVICT": evict_uploads,
+            f"transfer_output_files = {', '.join([*self._listed, name])}": among_outputs,
+        }
+        missing = "".join(f"\n  {line}" for line, present in wanted.items() if not present)
+        transport = Transport(
+            on_request=exit_uploads and in_upload,
+            on_eviction=evict_uploads and among_outputs and not redirected,
+            outputs_travel_alone=evict_uploads and not among_outputs,
+        )
+        if not transport.on_request and not transport.on_eviction:
+            raise Refusal(
+                f"no checkpoint could survive an eviction. The submit file needs:{missing}"
+            )
+        if redirected:
+            say("with checkpoint_destination, HTCondor drops the save made at an eviction")
+        elif not transport.on_eviction:
+            say(f"the save made at an eviction will be lost. The submit file needs:{missing}")
+        elif not transport.on_request:
+            say(f"timed saves will be lost if this machine dies. The submit file needs:{missing}")
+        return transport
+
+    def owns(self, name: str) -> bool:
+        return self.private and (name in self._own or globs.matches(name, _OWN_FILES))
+
+    def returns_as(self, name: str) -> str | None:
+        if not self.private:
+            return name
+        if not self._has_output_list:
+            return None if os.sep in name else name
+        flatten = self._job.text("PreserveRelativePaths").lower() != "true"
+        for listed in self._listed:
+            path = os.path.normpath(listed)
+            if name == path or name.startswith(path + os.sep):
+                # A name that ends in a slash stands for the folder's contents.
+                base = path if listed.endswith(os.sep) else os.path.dirname(path)
+                return os.path.relpath(name, base or os.curdir) if flatten else name
+        return None
+
+    def add_stand_ins(self) -> None:
+        """HTCondor holds a job that is evicted while a listed output is missing."""
+        for listed in self._listed:
+            path = os.path.join(self._sandbox, listed)
+            with suppress(OSError):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+
+    def remove_stand_ins(self) -> None:
+        for listed in self._listed:
+            path = os.path.join(self._sandbox, listed)
+            if listed not in self.inputs and os.path.isfile(path) and not os.path.getsize(path):
+                os.unlink(path)
+
+    def mark_for_transfer(self, names: Iterable[str]) -> None:
+        """With no output list, only files whose time has moved on since the download go home."""
+        if self.private and not self._has_output_list:
+            later = self._started + 2
+            for name in names:
+                with suppress(OSError):
+                    if os.sep not in name and os.path.getmtime(name) < later:
+                        os.utime(name, (later, later))
+
+
+def _read_ad(path: str) -> ClassAd:
+    try:
+        with open(path, encoding="utf-8", errors="surrogateescape") as file:
+            return ClassAd(file.read())
+    except OSError as error:
+        raise Refusal(
+            f"cannot read HTCondor's description of this job: {explain(error)}. Outside an "
+            "HTCondor job, unset _CONDOR_JOB_AD and _CONDOR_MACHINE_AD"
+        ) from None
+
+
+def _is_same(first: str, second: str) -> bool:
+    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)

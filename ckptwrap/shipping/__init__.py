@@ -1,0 +1,1 @@
+"""Getting programs, their libraries and ckptwrap itself to a bare node."""

@@ -1,0 +1,134 @@
+"""Packs ckptwrap, its libraries and the Python that is running it into one executable.
+
+The C library and its loader come too, so the result does not depend on the node's glibc however
+new the one here is. They serve ckptwrap alone: the program is started with the node's own.
+"""
+
+import gzip
+import importlib.metadata
+import importlib.util
+import io
+import marshal
+import os
+import platform
+import re
+import sys
+import sysconfig
+import tarfile
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from msgspec import Struct
+from xxhash import xxh3_64_hexdigest
+
+import ckptwrap
+from ckptwrap import files
+from ckptwrap.messages import Refusal
+from ckptwrap.shipping import elf
+from ckptwrap.shipping.dependencies import examine
+
+_UNUSED = re.compile(
+    r"(site|dist)-packages|lib-dynload|config-.*|__pycache__|_*test.*|.*_test|_?xx.*|idlelib"
+    r"|_?tkinter|turtle.*|ensurepip|venv|lib2to3|distutils|pydoc.*|unittest|_?curses.*|readline"
+    r"|_?sqlite3|_?ssl|_hashlib|_?g?dbm|nis|_?crypt|_uuid|_?zstd|_codecs_(cn|hk|jp|kr|tw|iso2022)"
+)
+
+
+class Bundle(Struct):
+    path: str
+    bytes: int
+    machine: str
+    glibc: str | None = None  # what the node must have
+
+
+def build(path: str, environment: Mapping[str, str]) -> Bundle:
+    if "CKPTWRAP_LAUNCHER" in os.environ:
+        raise Refusal("this ckptwrap is a bundle already; copy the file instead")
+    if os.path.isdir(path):
+        raise Refusal(f"{path} is a folder; give -o the name of the file to write")
+    modules = dict(_modules())
+    native = {name: source for name, source in modules.items() if name.suffix == ".so"}
+    members = {f"packages/{name}": source.read_bytes() for name, source in native.items()}
+    members["bin/python"] = Path(sys.executable).read_bytes()
+    members |= _system_libraries(list(native.values()), environment)
+
+    # A package with compiled parts cannot be imported from a zip file.
+    unzipped = {name.parts[0] for name in native}
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as zipped:
+        for name, source in modules.items():
+            if name.suffix == ".py" and name.parts[0] in unzipped:
+                members[f"packages/{name}c"] = _bytecode(name, source)
+            elif name.suffix == ".py":
+                zipped.writestr(zipfile.ZipInfo(f"{name}c"), _bytecode(name, source))
+    members["python.zip"] = archive.getvalue()
+
+    payload = _tar(members)
+    script = Path(__file__).with_name("launcher.sh").read_text()
+    settings = {
+        "MACHINE": platform.machine(),
+        "FIRST_LINE": script.count("\n") + 1,
+        "HASH": xxh3_64_hexdigest(payload),
+        "MEGABYTES": sum(map(len, members.values())) // 10**6 + 1,
+    }
+    content = re.sub(r"@([A-Z_]+)@", lambda key: str(settings[key[1]]), script).encode() + payload
+    with files.replacing(path, 0o777) as descriptor:
+        files.write_at(descriptor, content, 0)
+    return Bundle(path, len(content), platform.machine())
+
+
+def _modules() -> Iterator[tuple[Path, Path]]:
+    """Each module's name as a relative path, and its file."""
+    standard = Path(sysconfig.get_path("stdlib"))
+    compiled = (Path(each) for each in sys.path if each.endswith("lib-dynload"))
+    for root in (standard, *compiled):
+        for folder, folders, names in os.walk(root):
+            folders[:] = sorted(each for each in folders if not _UNUSED.fullmatch(each))
+            for name in sorted(names):
+                if name.endswith((".py", ".so")) and not _UNUSED.fullmatch(name.split(".")[0]):
+                    yield Path(folder, name).relative_to(root), Path(folder, name)
+    package = Path(ckptwrap.__file__).parent
+    for source in sorted(package.rglob("*.py")):
+        yield source.relative_to(package.parent), source
+    for distribution in _requirements("ckptwrap"):
+        for file in distribution.files or ():
+            if file.suffix in (".py", ".so") and not {"..", "tests"} & set(file.parts):
+                yield Path(file), Path(file.locate())
+
+
+def _requirements(name: str) -> Iterator[importlib.metadata.Distribution]:
+    for requirement in importlib.metadata.requires(name) or ():
+        if ";" not in requirement:  # extras, and what other platforms need
+            required = re.split(r"[^\w.-]", requirement)[0]
+            yield importlib.metadata.distribution(required)
+            yield from _requirements(required)
+
+
+def _system_libraries(extensions: list[Path], environment: Mapping[str, str]) -> dict[str, bytes]:
+    interpreter = elf.read(sys.executable)
+    if not interpreter or not interpreter.loader:
+        raise Refusal(f"cannot bundle {sys.executable}; install ckptwrap in an ordinary Python")
+    libraries: dict[str, str] = {}
+    for binary in (sys.executable, *extensions):
+        libraries = examine(str(binary), environment).libraries | libraries
+    libraries.pop(os.path.basename(interpreter.loader), None)
+    libraries["loader"] = interpreter.loader
+    return {f"lib/{os.path.basename(n)}": Path(each).read_bytes() for n, each in libraries.items()}
+
+
+def _bytecode(name: Path, source: Path) -> bytes:
+    with warnings.catch_warnings(action="ignore"):
+        code = compile(source.read_bytes(), str(name), "exec", dont_inherit=True)
+    return importlib.util.MAGIC_NUMBER + bytes(12) + marshal.dumps(code)
+
+
+def _tar(members: Mapping[str, bytes]) -> bytes:
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
+        for name, data in sorted(members.items()):
+            member = tarfile.TarInfo(name)
+            member.size, member.mode = len(data), 0o700
+            tar.addfile(member, io.BytesIO(data))
+    return gzip.compress(archive.getvalue(), compresslevel=6, mtime=0)

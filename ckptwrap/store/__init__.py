@@ -1,0 +1,1 @@
+"""The checkpoint file. docs/format.md describes its bytes."""

@@ -1,0 +1,101 @@
+"""What one generation of a checkpoint says: the manifest."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+Offset = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Extent = tuple[Offset, Offset, int]  # offset, length, checksum
+State = Literal["empty", "resumable", "finished"]
+
+
+class Entry(Struct, omit_defaults=True):
+    """A file, link or folder of the job, or a named buffer."""
+
+    name: str
+    kind: Literal["file", "link", "folder"] = "file"
+    mode: int = 0o600
+    target: str = ""
+    extents: list[Extent] = []
+
+    @property
+    def size(self) -> int:
+        return sum(length for _, length, _ in self.extents)
+
+
+class Identity(Struct):
+    """Which job this is."""
+
+    arguments: list[str]
+    inputs: dict[str, str]  # name: digest
+
+
+class Baseline(Struct):
+    """The job's folder before the program first started."""
+
+    job_id: str
+    private: bool
+    names: list[str]  # the files declared as the job's, by name
+    patterns: list[str]  # and by pattern
+    present: dict[str, str]  # name: digest, which is empty where the content does not matter
+    originals: list[Entry]  # copies of the declared files that already existed
+
+
+class Step(Struct):
+    """One program's part of the job."""
+
+    identity: Identity
+    driver: str
+    fidelity: str
+    baseline: Baseline
+    state: State = "empty"
+    progress: str = ""
+    files: list[Entry] = []
+    removed: list[str] = []
+    buffers: list[Entry] = []
+    meta: dict[str, Any] = {}
+    stdout_bytes: int = 0
+    outputs: dict[str, str] = {}  # name: digest, once finished
+
+    def entries(self) -> Iterator[Entry]:
+        yield from self.baseline.originals
+        yield from self.files
+        yield from self.buffers
+
+
+class Ending(Struct):
+    """How the last run ended. A run that was killed leaves none."""
+
+    how: Literal["evicted", "restart", "failed"]
+    time: float
+    slot: str
+    touched: list[str]  # files from before the job that it changed
+
+
+class History(Struct):
+    checkpoints: int = 0
+    resumes: int = 0
+    evictions: int = 0
+    run_seconds: float = 0.0
+    commit_seconds: float = 0.0
+    restart_seconds: float = 0.0
+    ending: Ending | None = None
+    events: list[tuple[float, str]] = []
+
+    def note(self, time: float, event: str) -> None:
+        self.events = [*self.events[-49:], (time, event)]
+
+
+class Manifest(Struct):
+    steps: Annotated[list[Step], Meta(min_length=1)]
+    history: History = field(default_factory=History)
+
+    @property
+    def step(self) -> Step:
+        """The step that the job is in."""
+        return self.steps[-1]
+
+    def entries(self) -> Iterator[Entry]:
+        for step in self.steps:
+            yield from step.entries()

@@ -1,0 +1,81 @@
+"""Everything about one job that stays fixed while ckptwrap runs it."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ckptwrap import drivers, files, globs
+from ckptwrap.drivers.base import Job
+from ckptwrap.messages import Refusal
+from ckptwrap.options import CONFIG_FILE, Options
+from ckptwrap.schedulers.base import Scheduler, Transport
+from ckptwrap.supervisor import identity
+from ckptwrap.supervisor.program import Program
+from ckptwrap.supervisor.workspace import Workspace
+
+
+def checkpoint_path(argv: Sequence[str], options: Options, scheduler: Scheduler) -> str:
+    return (
+        options.checkpoint
+        or scheduler.default_checkpoint
+        or identity.default_checkpoint(argv, scheduler.task)
+    )
+
+
+class Context:
+    def __init__(
+        self, argv: list[str], options: Options, scheduler: Scheduler, environment: dict[str, str]
+    ) -> None:
+        self.options = options
+        self.scheduler = scheduler
+        self.checkpoint = checkpoint_path(argv, options, scheduler)
+        self.scratch = f"{files.OWN_PREFIX}-{files.short_hash(self.checkpoint)}"
+        self._own_names = {self.checkpoint, CONFIG_FILE, *_output_streams()}
+        self.program = Program(argv[0], options.lib_dir, environment)
+        self.driver = drivers.select(Job(argv, options, self.scratch, self.is_reserved))
+        self.is_protected = not self.driver.unprotected_reason
+        self.transport = scheduler.transport(self.checkpoint) if self.is_protected else Transport()
+        self.arguments = identity.arguments(argv)
+
+        self.overwrites = set(map(globs.relative, self.driver.overwrites))
+        inputs = identity.input_names(argv, self.program.path, self.driver.inputs)
+        outputs = set(map(globs.relative, self.driver.outputs))
+        if self.checkpoint in {*inputs, *outputs, *options.state, *options.output}:
+            raise Refusal(
+                f"{self.checkpoint} is one of the program's own files. Give --checkpoint a new "
+                "name: it is where ckptwrap keeps its copy of them"
+            )
+        self.inputs = [n for n in inputs if n not in self.overwrites and not self.is_reserved(n)]
+        self.workspace = Workspace(
+            names=outputs | (set(scheduler.outputs) & scheduler.inputs),
+            patterns=options.state + options.output,
+            exclude=options.exclude,
+            private=scheduler.private,
+            is_reserved=self.is_reserved,
+        )
+
+    def is_reserved(self, name: str) -> bool:
+        return (
+            name in self._own_names
+            or name.startswith(f"{self.checkpoint}.damaged")
+            or f"{os.sep}{files.OWN_PREFIX}" in f"{os.sep}{name}"
+            or self.scheduler.owns(name)
+        )
+
+    def input_digest(self, name: str) -> str:
+        if name != identity.STDIN:
+            return self.workspace.digest(name)
+        return self.workspace.digest("/proc/self/fd/0") if identity.is_regular_file(0) else ""
+
+    def stdout_bytes(self) -> int | None:
+        """The size of stdout, if it is a file that only this job's program writes."""
+        with suppress(OSError):
+            is_own = self.scheduler.private and not os.path.sameopenfile(1, 2)
+            if is_own and identity.is_regular_file(1):
+                return os.fstat(1).st_size
+        return None
+
+
+def _output_streams() -> list[str]:
+    """Where stdout and stderr go. A pattern such as *.log may match them, but they are not ours."""
+    return [globs.relative(os.path.realpath(f"/proc/self/fd/{number}")) for number in (1, 2)]

@@ -1,0 +1,53 @@
+"""Which job this is: its arguments and the content of its inputs, wherever it runs."""
+
+import os
+import re
+import shlex
+import stat
+from collections.abc import Iterable, Sequence
+
+from ckptwrap import files, globs
+
+STDIN = "<standard input>"
+
+
+def arguments(argv: Sequence[str]) -> list[str]:
+    """The command line, without the path of the job's folder or of a program installed outside."""
+    here = {os.getcwd()}
+    logical = os.environ.get("PWD", "")
+    if os.path.isabs(logical) and os.path.realpath(logical) in here:
+        here.add(logical)
+    paths = "|".join(map(re.escape, sorted(here - {os.sep}, key=len, reverse=True))) or "(?!)"
+    folder = re.compile(rf"(?<![\w./-])(?:{paths})(?![\w.-])")
+    program = globs.relative(argv[0])
+    words = (folder.sub(os.curdir, word) for word in argv[1:])
+    return [program if globs.is_inside(program) else os.path.basename(program), *words]
+
+
+def default_checkpoint(argv: Sequence[str], task: str) -> str:
+    """A name that tells this job from the others in its folder."""
+    words = arguments(argv)
+    stdin = globs.relative(os.path.realpath("/proc/self/fd/0"))
+    if globs.is_inside(stdin) and os.path.isfile(stdin):
+        words += ["<", stdin]
+    fingerprint = files.short_hash("\0".join([*words, task]))
+    return f"{os.path.basename(argv[0])}-{fingerprint}.ckpt"
+
+
+def input_names(argv: Sequence[str], program: str, declared: Iterable[str]) -> list[str]:
+    named = {part for word in argv[1:] for part in (word, word.partition("=")[2]) if part}
+    names = {globs.relative(name) for name in named.union(declared) if os.path.isfile(name)}
+    if globs.is_inside(globs.relative(program)):
+        names.add(globs.relative(program))
+    return sorted(name for name in names if not name.startswith(("/dev/", "/proc/", "/sys/")))
+
+
+def is_regular_file(descriptor: int) -> bool:
+    try:
+        return stat.S_ISREG(os.fstat(descriptor).st_mode)
+    except OSError:
+        return False
+
+
+def describe_arguments(then: Sequence[str], now: Sequence[str]) -> str:
+    return f"its command was `{shlex.join(then)}`, and this one is `{shlex.join(now)}`"

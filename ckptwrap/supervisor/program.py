@@ -1,0 +1,48 @@
+"""Finds the program and starts it. Each way that this can fail has its own message."""
+
+import errno
+import os
+import stat
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ckptwrap.drivers.base import Launch
+from ckptwrap.messages import NOT_EXECUTABLE, NOT_FOUND, Refusal, explain
+from ckptwrap.processes import ProcessTree
+from ckptwrap.shipping import locate
+
+
+class Program:
+    def __init__(self, name: str, lib_dirs: Sequence[str], environment: dict[str, str]) -> None:
+        self.path = locate.program(name, environment)
+        self._environment = locate.with_libraries(environment, self.path, lib_dirs)
+        if not os.access(self.path, os.X_OK):  # file transfer often loses the bit
+            with suppress(OSError), open(self.path, "rb") as file:
+                if file.read(4).startswith((b"\x7fELF", b"#!")):
+                    os.chmod(self.path, os.stat(self.path).st_mode | stat.S_IXUSR)
+
+    def start(self, launch: Launch) -> ProcessTree:
+        try:
+            return ProcessTree(self.path, launch.argv, {**self._environment, **launch.environment})
+        except OSError as error:
+            self.diagnose()
+            if error.errno == errno.ENOEXEC:
+                reason = "it is not a program for this machine. A script needs a #! first line"
+            elif error.errno == errno.EACCES:
+                reason = "permission denied. Try chmod +x, or a disk that is not mounted noexec"
+            else:
+                reason = explain(error)
+            status = NOT_FOUND if error.errno == errno.ENOENT else NOT_EXECUTABLE
+            raise Refusal(f"cannot start {self.path}: {reason}", status) from None
+
+    def diagnose(self) -> None:
+        """Raise Refusal if the program lacks something without which it cannot start."""
+        from ckptwrap.shipping.dependencies import examine
+
+        try:
+            report = examine(self.path, self._environment)
+        except (Refusal, OSError):
+            return
+        if report.problems:
+            status = NOT_EXECUTABLE if report.wrong_machine else NOT_FOUND
+            raise Refusal("\n".join(report.problems), status)

@@ -1,0 +1,228 @@
+"""Decides what a checkpoint means for this run, and makes the folder match it."""
+
+import os
+import time
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from ckptwrap.messages import Refusal, say, some
+from ckptwrap.store.layout import Damage, Flags
+from ckptwrap.store.records import History, Identity, Manifest, Step
+from ckptwrap.store.writer import Writer
+from ckptwrap.supervisor import identity
+from ckptwrap.supervisor.context import Context
+from ckptwrap.supervisor.workspace import remove
+
+
+class Recovery:
+    def __init__(self, context: Context, store: Writer) -> None:
+        self._context = context
+        self._store = store
+        self._workspace = context.workspace
+        self._scheduler = context.scheduler
+
+    def recover(self) -> Manifest:
+        """The generation to go on from. If it is `finished`, the program must not be run."""
+        if not self._store.size:
+            return self._begin()
+        known = self._store.newest_readable()
+        if known is None:
+            return self._start_over_blind()
+        if known.step.state == "finished":
+            return known if self._keep_results(known.step) else self._begin()
+
+        best = self._newest_whole()
+        manifest = best or replace(known, steps=[_unstarted(known.step)])
+        step, history = manifest.step, manifest.history
+        differences, edited = self._differences(step, known.history)
+        is_second_try = step.state == "empty" and history.ending and history.ending.how == "failed"
+        if differences and not (is_second_try and len(edited) == len(differences)):
+            if not self._context.options.fresh:
+                raise Refusal(self._mismatch(differences, len(edited) == len(differences)))
+            say(f"discarding {self._store.path}, which another job left")
+            self._discard(known.step)
+            return self._begin()
+
+        self._scheduler.remove_stand_ins()
+        try:
+            self.put_back(step, spare=edited)
+        except Damage as damage:
+            raise Refusal(
+                f"the job changed its own inputs, and the copies in {self._store.path} are damaged "
+                f"({damage}). Put the original inputs back, and delete the checkpoint"
+            ) from None
+        if step.state == "resumable":
+            self._adopt_sandbox(step)
+            return manifest
+        if known.history.checkpoints:
+            aside = self._store.set_aside()
+            say(f"no saved progress is whole, so the job starts over. The file is kept as {aside}")
+        return self._begin(replace(known.history, checkpoints=0))
+
+    def _newest_whole(self) -> Manifest | None:
+        place, manifest = self._store.newest_whole() or (None, None)
+        if manifest and manifest.step.state == "resumable" and place != self._store.header.newest:
+            say("falling back to the generation before it")
+            self._store.fall_back()
+        return manifest
+
+    def _is_same_sandbox_job(self, step: Step) -> bool:
+        baseline = step.baseline
+        return baseline.private and self._workspace.private and (
+            baseline.job_id == self._scheduler.job_id
+        )  # fmt: skip
+
+    def _differences(self, step: Step, history: History) -> tuple[list[str], set[str]]:
+        """How this job differs from the checkpoint's, and the inputs that the user has changed."""
+        context = self._context
+        if step.identity.arguments != context.arguments:
+            return [identity.describe_arguments(step.identity.arguments, context.arguments)], set()
+        expected = dict(step.baseline.present) if self._is_same_sandbox_job(step) else {}
+        copied = {entry.name for entry in step.baseline.originals}
+        expected |= {name: step.baseline.present[name] for name in copied} | step.identity.inputs
+        restored = {entry.name for entry in step.files}.union(step.removed)
+        # After a kill nobody saw what the job touched, so it may have been any of its own files.
+        suspects = set(history.ending.touched) if history.ending else expected.keys()
+        differences, edited = [], set()
+        for name, digest in expected.items():
+            if not digest or name in restored or context.is_reserved(name):
+                continue
+            now = context.input_digest(name)
+            if now != digest and not (name in copied and (name in suspects or not now)):
+                differences.append(f"{name} {'has changed' if now else 'is missing'}")
+                edited |= set() if name in suspects else {name}
+        if not differences and step.state == "resumable" and step.driver != context.driver.name:
+            differences.append(f"its driver was {step.driver}, not {context.driver.name}")
+        return differences, edited
+
+    def _mismatch(self, differences: list[str], by_user: bool) -> str:
+        message = (
+            f"{self._store.path} is another job's unfinished checkpoint: {some(differences)}. "
+            "Put that back as it was to resume, or add --fresh to start over"
+        )
+        if by_user or not differences[0].endswith(("has changed", "is missing")):
+            return message
+        return f"{message}. If the program itself changes that file, name it with --output"
+
+    def put_back(self, step: Step, spare: Collection[str] = ()) -> None:
+        sweep_all = self._is_same_sandbox_job(step)
+        delivered = self._scheduler.inputs - step.baseline.present.keys()
+        delivered -= {entry.name for entry in step.files}
+        self._workspace.put_back(self._store, step, sweep_all, {*spare, *delivered})
+        if sweep_all and (self._context.stdout_bytes() or 0) > step.stdout_bytes:
+            os.ftruncate(1, step.stdout_bytes)
+            os.lseek(1, 0, os.SEEK_END)
+
+    def undo_everything(self, step: Step) -> None:
+        self.put_back(_unstarted(step))
+
+    def _adopt_sandbox(self, step: Step) -> None:
+        """A checkpoint that has moved to a new scheduler job finds that job's inputs around it."""
+        if self._workspace.private and not self._is_same_sandbox_job(step):
+            baseline = step.baseline
+            saved = {entry.name for entry in step.files}
+            found = {n: self._workspace.digest(n) for n in self._workspace.scan() if n not in saved}
+            baseline.present = found | {
+                e.name: baseline.present[e.name] for e in baseline.originals
+            }
+            baseline.job_id, baseline.private = self._scheduler.job_id, True
+
+    def _discard(self, step: Step) -> None:
+        """Undo what another job did to the files that this one will use."""
+        workspace, baseline = self._workspace, step.baseline
+        saved = {entry.name: entry for entry in step.files}
+        originals = [entry for entry in baseline.originals if workspace.is_declared(entry.name)]
+        unexplained = [
+            name
+            for name in (entry.name for entry in originals)
+            if workspace.digest(name) not in ("", baseline.present[name])
+            and not (name in saved and self._store.matches(saved[name]))
+        ]
+        if unexplained:
+            raise Refusal(
+                f"{some(unexplained)} changed, by your hand or by the other job's. Make that what "
+                f"this job should start from, then delete {self._store.path}"
+            )
+        self._scheduler.remove_stand_ins()
+        start = replace(_unstarted(step), baseline=replace(baseline, originals=originals))
+        self.put_back(start, spare=set(self._context.inputs) - saved.keys())
+
+    def _start_over_blind(self) -> Manifest:
+        """No manifest can be read: only the headers, if they survive, say what is safe."""
+        store, flags = self._store, self._store.header.flags
+        self._scheduler.remove_stand_ins()
+        known_inputs = {*self._scheduler.inputs, *self._context.overwrites}
+        known_inputs |= {n for n in self._context.inputs if not self._workspace.is_declared(n)}
+        leftovers = {
+            name
+            for name in self._workspace.scan()
+            if not os.path.isdir(name) and known_inputs.isdisjoint((name, name.split(os.sep)[0]))
+        }
+        if Flags.FINISHED not in flags:
+            if Flags.CHANGED_INPUTS in flags:
+                raise Refusal(
+                    f"{store.path} is damaged, and the job had changed its own inputs, so starting "
+                    "over could be wrong. Put the original inputs back, and delete the checkpoint"
+                )
+            none_before = any(store.header_copies) and Flags.HAD_FILES not in flags
+            removable = (
+                set(filter(self._workspace.is_declared, leftovers)) if none_before else set()
+            )
+            if leftovers - removable:
+                raise Refusal(
+                    f"{store.path} is damaged, and no longer says whether the job wrote "
+                    f"{some(leftovers - removable)}. Delete what the job wrote, and the checkpoint"
+                )
+            for name in removable:
+                remove(name)
+        say(f"{store.path} is damaged, so the job starts over. It is kept as {store.set_aside()}")
+        return self._begin()
+
+    def _keep_results(self, step: Step) -> bool:
+        """Whether this very scheduler job has finished before, and its outputs are still here."""
+        scheduler = self._scheduler
+        if not scheduler.job_id or step.baseline.job_id != scheduler.job_id:
+            return False
+        if step.identity.arguments != self._context.arguments:
+            return False
+        moves = {}
+        for name, digest in step.outputs.items():
+            returned = scheduler.returns_as(name)
+            if returned and self._workspace.digest(name) != digest:
+                if self._workspace.digest(returned) != digest:
+                    return False
+                moves[returned] = name
+        for returned, name in moves.items():
+            os.makedirs(os.path.dirname(name), exist_ok=True)
+            os.replace(returned, name)
+        if self._workspace.private:  # the spool also returns files that the job had deleted
+            keep = {*step.outputs, *step.baseline.present, *scheduler.inputs}
+            for name in self._workspace.scan().keys() - keep:
+                if not os.path.isdir(name):
+                    remove(name)
+        return True
+
+    def _begin(self, history: History | None = None) -> Manifest:
+        """Commit the record that lets a later run undo whatever the program is about to write."""
+        context, driver = self._context, self._context.driver
+        self._scheduler.remove_stand_ins()
+        driver.check_first_start()
+
+        def build() -> tuple[Manifest, Flags]:
+            digests = {n: context.input_digest(n) for n in (*context.inputs, identity.STDIN)}
+            job = Identity(context.arguments, {n: each for n, each in digests.items() if each})
+            baseline = self._workspace.take_baseline(
+                self._store, self._scheduler.job_id, context.overwrites
+            )
+            step = Step(job, driver.name, driver.fidelity, baseline)
+            step.stdout_bytes = context.stdout_bytes() or 0
+            manifest = Manifest([step], history or History())
+            manifest.history.note(time.time(), "started")
+            return manifest, Flags.HAD_FILES if baseline.originals else Flags(0)
+
+        return self._store.begin(build)
+
+
+def _unstarted(step: Step) -> Step:
+    return Step(step.identity, step.driver, step.fidelity, step.baseline)

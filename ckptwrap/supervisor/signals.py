@@ -1,0 +1,45 @@
+"""Turns signals into facts that the main loop reads. No handler does any work."""
+
+import math
+import os
+import select
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from types import FrameType
+
+_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.eviction: int | None = None  # the first signal that told us to leave
+        self.evicted_at = math.inf
+        self.impatient = False  # Ctrl-C, a second time
+        self.to_pass_on: list[int] = []
+        self._wakeup, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in _PASSED_ON:
+            signal.signal(number, lambda number, _: self.to_pass_on.append(number))
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            self.treat_as_eviction(signal.SIGHUP)
+        self.treat_as_eviction(signal.SIGTERM)
+        self.treat_as_eviction(signal.SIGINT)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def treat_as_eviction(self, number: int) -> None:
+        signal.signal(number, self._on_eviction)
+
+    def _on_eviction(self, number: int, _: FrameType | None) -> None:
+        if self.eviction is None:
+            self.eviction, self.evicted_at = number, time.monotonic()
+        elif number == signal.SIGINT:
+            self.impatient = True
+
+    def wait(self, seconds: float, descriptors: Sequence[int] = ()) -> None:
+        """Sleep until a signal comes, a descriptor is readable, or the time is up."""
+        select.select([self._wakeup, *descriptors], [], [], max(0.0, min(seconds, 3600.0)))
+        with suppress(BlockingIOError):
+            os.read(self._wakeup, 4096)

@@ -1,0 +1,184 @@
+"""The job's folder: which files are the job's, what it has changed, and how to undo that."""
+
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+
+from ckptwrap import files, globs
+from ckptwrap.files import Signature
+from ckptwrap.messages import Refusal, some
+from ckptwrap.store.records import Baseline, Entry, Step
+from ckptwrap.store.restore import restore
+from ckptwrap.store.writer import Writer
+
+Listing = dict[str, os.stat_result]
+
+
+class Workspace:
+    """Declared files are the job's anywhere. In a private folder, so is all that it changes."""
+
+    def __init__(
+        self,
+        names: Iterable[str],
+        patterns: Iterable[str],
+        exclude: Iterable[str],
+        private: bool,
+        is_reserved: Callable[[str], bool],
+    ) -> None:
+        self.names = set(names)
+        self.patterns = list(patterns)
+        self.private = private
+        self._exclude = list(exclude)
+        self._is_reserved = is_reserved
+        self._digests: dict[tuple[int, Signature], str] = {}
+        self._untouched: dict[str, Signature] = {}  # as they were before the job
+        self._followed: set[str] = set()  # links that the user made, which stand for their files
+
+    def is_declared(self, name: str) -> bool:
+        return name in self.names or globs.matches(name, self.patterns)
+
+    def _is_left_out(self, name: str) -> bool:
+        return self._is_reserved(name) or (
+            name not in self.names and globs.matches_anywhere(name, self._exclude)
+        )
+
+    def _walk(self, folder: str) -> Iterator[str]:
+        with suppress(OSError), os.scandir(folder or os.curdir) as children:
+            for child in children:
+                name = os.path.join(folder, child.name)
+                if not self._is_left_out(name):
+                    yield name
+                    if child.is_dir(follow_symlinks=False):
+                        yield from self._walk(name)
+
+    def scan(self) -> Listing:
+        """Every file, link and folder that could be the job's."""
+        declared = {*self.names, *globs.expand(self.patterns)}
+        names = {name for name in declared if not self._is_left_out(name)}
+        listing = {}
+        for name in sorted(names.union(self._walk("")) if self.private else names):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                status = os.stat(name, follow_symlinks=name in self._followed)
+                if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+                    listing[name] = status
+        return listing
+
+    def digest(self, name: str) -> str:
+        """Empty unless it is a readable file. A file is read once, however often it is asked."""
+        try:
+            with files.opened(name, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
+                status = os.fstat(descriptor)
+                if not stat.S_ISREG(status.st_mode):
+                    return ""
+                key = status.st_dev, files.signature(status)
+                if key not in self._digests:
+                    self._digests[key] = files.digest(descriptor)
+                return self._digests[key]
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return ""
+
+    def take_baseline(self, store: Writer, job_id: str, overwrites: Iterable[str]) -> Baseline:
+        """Record the folder before the first start, with copies of the job's files in it."""
+        unread = set(overwrites)
+        present, originals = {}, []
+        for name in self.scan():
+            declared = self.is_declared(name)
+            skip = name in unread or (os.path.islink(name) and not declared)
+            present[name] = "" if skip else self.digest(name)
+            if declared and present[name]:
+                originals.append(store.put_file(name, None))
+        return Baseline(job_id, self.private, sorted(self.names), self.patterns, present, originals)
+
+    def watch_from(self, step: Step, inputs: Iterable[str]) -> None:
+        """The folder now matches `step`: measure changes from here."""
+        self._followed = set(filter(self.is_declared, step.baseline.present))
+        saved = {entry.name for entry in step.files}
+        listing = self.scan()
+        for name in inputs:
+            with suppress(OSError):
+                listing.setdefault(name, os.stat(name))
+        before = {*step.baseline.present, *inputs} - saved
+        self._untouched = {name: _mark(each) for name, each in listing.items() if name in before}
+
+    def job_files(self) -> Listing:
+        """What the job has created or changed."""
+        listing = self.scan()
+        return {n: each for n, each in listing.items() if self._untouched.get(n) != _mark(each)}
+
+    def signatures(self) -> dict[str, Signature]:
+        """Of the job's regular files, declared ones that it has yet to change included."""
+        return {
+            name: files.signature(each)
+            for name, each in self.scan().items()
+            if stat.S_ISREG(each.st_mode)
+            and (self._untouched.get(name) != _mark(each) or self.is_declared(name))
+        }
+
+    def touched(self) -> list[str]:
+        """Files from before the job that it has changed or removed since `watch_from`."""
+        touched = []
+        for name, mark in self._untouched.items():
+            marks = []
+            for follow in (False, True):
+                with suppress(OSError):
+                    marks.append(_mark(os.stat(name, follow_symlinks=follow)))
+            if mark not in marks:
+                touched.append(name)
+        return touched
+
+    def put_back(self, store: Writer, step: Step, sweep_all: bool, spare: Iterable[str]) -> None:
+        """Make the job's files what they were at `step`, removing those that it made later.
+
+        Without `sweep_all`, only files declared both then and now are removed or rewound.
+        """
+        baseline, spared = step.baseline, set(spare)
+        self._followed = set(filter(self.is_declared, baseline.present))
+        wanted = {entry.name: entry for entry in step.files}
+        for entry in baseline.originals:
+            if self.digest(entry.name) != baseline.present[entry.name]:
+                wanted.setdefault(entry.name, entry)
+        removed = set(step.removed)
+        wanted = {name: each for name, each in wanted.items() if name not in removed | spared}
+        self._check_names(wanted)
+
+        declared_then = set(baseline.names)
+        for name, status in reversed(self.scan().items()):  # a folder's contents before the folder
+            if name in wanted:
+                is_obsolete = _kind(status) != wanted[name].kind
+            elif name in baseline.present or name in spared:
+                is_obsolete = name in removed
+            else:
+                is_obsolete = sweep_all or (
+                    self.is_declared(name)
+                    and (name in declared_then or globs.matches(name, baseline.patterns))
+                )
+            if is_obsolete:
+                remove(name)
+        restore(store, wanted.values())
+
+    def _check_names(self, entries: Mapping[str, Entry]) -> None:
+        if strays := [n for n in entries if not globs.is_inside(n) and not self.is_declared(n)]:
+            raise Refusal(
+                f"the checkpoint holds {some(strays)}, outside this folder, which this command "
+                "does not name. Run it with the same --state and --output as before"
+            )
+
+
+def remove(name: str) -> None:
+    """Remove a file or link, or a folder if it is empty."""
+    if os.path.isdir(name) and not os.path.islink(name):
+        with suppress(OSError):
+            os.rmdir(name)
+    else:
+        with suppress(FileNotFoundError):
+            os.unlink(name)
+
+
+def _kind(status: os.stat_result) -> str:
+    return {stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}.get(stat.S_IFMT(status.st_mode), "file")
+
+
+def _mark(status: os.stat_result) -> Signature:
+    """A folder counts as unchanged while it exists: its files are looked at one by one."""
+    return (0, 0, 0, 0) if stat.S_ISDIR(status.st_mode) else files.signature(status)
