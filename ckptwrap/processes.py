@@ -4,7 +4,7 @@ import ctypes
 import fcntl
 import os
 import signal
-import subprocess
+import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,68 +25,98 @@ def signal_when_readable(descriptor: int, number: int | None, group: int = 0) ->
     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | (os.O_ASYNC if number else 0))
 
 
+class Child:
+    """A process in a session of its own. It is born stopped, just before it runs its program."""
+
+    def __init__(
+        self, path: str, argv: Sequence[str], environment: Mapping[str, str], is_helper: bool
+    ) -> None:
+        # If ckptwrap is killed outright this pipe closes, and the kernel kills the child's group.
+        self._lifeline = list(os.pipe())
+        self._errors, error_writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        self.status: int | None = None  # negative for a signal
+        self.error: OSError | None = None  # if the program could not be started
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                self._prepare(is_helper)
+                os.execve(path, list(argv), environment)
+            except OSError as error:
+                os.write(error_writer, b"%d" % (error.errno or 0))
+            finally:
+                os._exit(127)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.close(error_writer)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+    def _prepare(self, is_helper: bool) -> None:
+        os.setsid()
+        for end in self._lifeline:
+            signal_when_readable(end, signal.SIGKILL, os.getpid())
+        for number in signal.valid_signals():
+            if number in (signal.SIGPIPE, signal.SIGXFSZ) or callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        if is_helper:
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(2, 1)
+        signal.raise_signal(signal.SIGSTOP)
+
+    def reap(self) -> None:
+        self.status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        with suppress(BlockingIOError):
+            if code := os.read(self._errors, 16):
+                self.error = OSError(int(code), os.strerror(int(code)))
+        os.close(self._errors)
+
+    def kill_group(self) -> None:
+        while self._lifeline:
+            os.close(self._lifeline.pop())
+
+
 class ProcessTree:
-    """One launch of the program, with all its descendants, even those that detach themselves."""
+    """One launch of the program, with all its descendants, even those that detach themselves.
+
+    It starts frozen, so that whoever watches it misses nothing.
+    """
 
     def __init__(self, path: str, argv: Sequence[str], environment: Mapping[str, str]) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
         self._environment = environment
-        self._lifelines: list[int] = []
-        self._helpers: list[subprocess.Popen[bytes]] = []
-        self._main = self._spawn(argv, path, stdin=None, stdout=None)
-        self.pid = self._main.pid
+        self._helpers: list[Child] = []
+        self.main = Child(path, argv, environment, is_helper=False)
+        self.pid = self.main.pid
         self.groups = {self.pid}
         self._known = [self.pid]
-        self._held = False
+        self._held = True
         self._ever_caught = 0
 
-    def _spawn(
-        self, argv: Sequence[str], path: str, stdin: int | None, stdout: int | None, **extra: str
-    ) -> subprocess.Popen[bytes]:
-        # If ckptwrap is killed outright this pipe closes, and the kernel kills the new group.
-        lifeline = os.pipe()
-        self._lifelines += lifeline
-
-        def tie_to_lifeline() -> None:
-            for end in lifeline:
-                signal_when_readable(end, signal.SIGKILL, os.getpid())
-
-        return subprocess.Popen(
-            argv,
-            executable=path,
-            env={**self._environment, **extra},
-            stdin=stdin,
-            stdout=stdout,
-            close_fds=False,
-            start_new_session=True,
-            preexec_fn=tie_to_lifeline,
-        )
-
-    def start_helper(self, command: str) -> subprocess.Popen[bytes]:
+    def start_helper(self, command: str) -> Child:
         """Run a user's shell command beside the program. Its stdout goes to stderr."""
-        argv = ["sh", "-c", command]
-        helper = self._spawn(argv, "/bin/sh", subprocess.DEVNULL, 2, CKPTWRAP_PID=str(self.pid))
+        environment = {**self._environment, "CKPTWRAP_PID": str(self.pid)}
+        helper = Child("/bin/sh", ["sh", "-c", command], environment, is_helper=True)
         self._helpers.append(helper)
+        os.kill(helper.pid, signal.SIGCONT)
         return helper
 
-    def end_helper(self, helper: subprocess.Popen[bytes]) -> None:
+    def end_helper(self, helper: Child) -> None:
         """Kill what is left of a helper."""
-        index = self._helpers.index(helper)
-        for end in self._lifelines[2 * index + 2 : 2 * index + 4]:
-            os.close(end)
-        del self._helpers[index], self._lifelines[2 * index + 2 : 2 * index + 4]
-        helper.wait()
+        helper.kill_group()
+        if helper.status is None:
+            helper.reap()
+        self._helpers.remove(helper)
 
     def poll(self) -> int | None:
-        """The program's exit status once it has ended; negative for a signal."""
-        ours = {each.pid: each for each in (self._main, *self._helpers)}
+        """Collect the processes that have ended. Returns the program's status if it is one."""
+        ours = {each.pid: each for each in (self.main, *self._helpers) if each.status is None}
         with suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 if ended.si_pid in ours:
-                    ours.pop(ended.si_pid).wait()
+                    ours.pop(ended.si_pid).reap()
                 else:
                     os.waitpid(ended.si_pid, 0)
-        return self._main.returncode
+        return self.main.status
 
     def _members(self) -> list[int]:
         helpers = {helper.pid for helper in self._helpers}
@@ -143,20 +173,28 @@ class ProcessTree:
             self._held = False
             _signal_all((-group for group in self.groups), signal.SIGCONT)
 
-    def files_being_written(self) -> set[str]:
-        """The real paths that any process has open for writing."""
-        paths: set[str] = set()
+    def _open_for_writing(self) -> Iterator[str]:
+        # psutil goes by paths, which mislead or are forbidden inside containers and chroots.
         for pid in self._known if self._held else self._members():
-            with suppress(psutil.NoSuchProcess):
-                open_files = psutil.Process(pid).open_files()
-                paths.update(each.path for each in open_files if each.flags & os.O_ACCMODE)
-        return paths
+            with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+                for descriptor in descriptors:
+                    with suppress(OSError):
+                        is_writable = descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR
+                        if is_writable and descriptor.is_file():
+                            yield descriptor.path
+
+    def writing(self, names: Iterable[str]) -> set[str]:
+        """Those of the files that some process has open for writing."""
+        open_files = set(map(_inode, self._open_for_writing())) - {None}
+        return {name for name in names if _inode(name) in open_files}
+
+    def paths_being_written(self) -> set[str]:
+        return set(map(os.path.realpath, self._open_for_writing()))
 
     def kill(self) -> None:
         """End every process, and wait until they are gone."""
-        for end in self._lifelines:
-            os.close(end)
-        self._lifelines.clear()
+        for child in (self.main, *self._helpers):
+            child.kill_group()
         while self._has_children():
             _signal_all((each.pid for each in psutil.Process().children(True)), signal.SIGKILL)
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
@@ -168,6 +206,14 @@ class ProcessTree:
         except ChildProcessError:
             return False
         return True
+
+
+def _inode(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 def _signal_all(targets: Iterable[int], number: int) -> None:

@@ -146,7 +146,7 @@ class HTCondor(Scheduler):
         """With no output list, only files whose time has moved on since the download go home."""
         if self.private and not self._has_output_list:
             later = self._started + 2
-            for name in names:
+            for name in (*names, "_condor_stdout", "_condor_stderr"):
                 with suppress(OSError):
                     if os.sep not in name and os.path.getmtime(name) < later:
                         os.utime(name, (later, later))

@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NoReturn
 
 from ckptwrap.drivers.base import Launch
 from ckptwrap.messages import NOT_EXECUTABLE, NOT_FOUND, Refusal, explain
@@ -22,18 +23,18 @@ class Program:
                     os.chmod(self.path, os.stat(self.path).st_mode | stat.S_IXUSR)
 
     def start(self, launch: Launch) -> ProcessTree:
-        try:
-            return ProcessTree(self.path, launch.argv, {**self._environment, **launch.environment})
-        except OSError as error:
-            self.diagnose()
-            if error.errno == errno.ENOEXEC:
-                reason = "it is not a program for this machine. A script needs a #! first line"
-            elif error.errno == errno.EACCES:
-                reason = "permission denied. Try chmod +x, or a disk that is not mounted noexec"
-            else:
-                reason = explain(error)
-            status = NOT_FOUND if error.errno == errno.ENOENT else NOT_EXECUTABLE
-            raise Refusal(f"cannot start {self.path}: {reason}", status) from None
+        return ProcessTree(self.path, launch.argv, {**self._environment, **launch.environment})
+
+    def refuse(self, error: OSError) -> NoReturn:
+        """Explain why the program could not be started."""
+        self.diagnose()
+        reason = explain(error)
+        if error.errno == errno.ENOEXEC:
+            reason = "it is not a program for this machine. A script needs a #! first line"
+        elif error.errno == errno.EACCES:
+            reason = "permission denied. Try chmod +x, or a disk that is not mounted noexec"
+        status = NOT_FOUND if error.errno == errno.ENOENT else NOT_EXECUTABLE
+        raise Refusal(f"cannot start {self.path}: {reason}", status)
 
     def diagnose(self) -> None:
         """Raise Refusal if the program lacks something without which it cannot start."""

@@ -21,9 +21,11 @@ class Recovery:
         self._store = store
         self._workspace = context.workspace
         self._scheduler = context.scheduler
+        self.is_new_job = False
 
     def recover(self) -> Manifest:
         """The generation to go on from. If it is `finished`, the program must not be run."""
+        self.is_new_job = False
         if not self._store.size:
             return self._begin()
         known = self._store.newest_readable()
@@ -32,7 +34,8 @@ class Recovery:
         if known.step.state == "finished":
             return known if self._keep_results(known.step) else self._begin()
 
-        best = self._newest_whole()
+        place, best = self._store.newest_whole() or (None, None)
+        is_damaged = place != self._store.header.newest
         manifest = best or replace(known, steps=[_unstarted(known.step)])
         step, history = manifest.step, manifest.history
         differences, edited = self._differences(step, known.history)
@@ -53,19 +56,15 @@ class Recovery:
                 f"({damage}). Put the original inputs back, and delete the checkpoint"
             ) from None
         if step.state == "resumable":
+            if is_damaged:
+                say("falling back to the generation before it")
+                self._store.fall_back()
             self._adopt_sandbox(step)
             return manifest
-        if known.history.checkpoints:
+        if is_damaged:
             aside = self._store.set_aside()
             say(f"no saved progress is whole, so the job starts over. The file is kept as {aside}")
         return self._begin(replace(known.history, checkpoints=0))
-
-    def _newest_whole(self) -> Manifest | None:
-        place, manifest = self._store.newest_whole() or (None, None)
-        if manifest and manifest.step.state == "resumable" and place != self._store.header.newest:
-            say("falling back to the generation before it")
-            self._store.fall_back()
-        return manifest
 
     def _is_same_sandbox_job(self, step: Step) -> bool:
         baseline = step.baseline
@@ -208,6 +207,7 @@ class Recovery:
         context, driver = self._context, self._context.driver
         self._scheduler.remove_stand_ins()
         driver.check_first_start()
+        self.is_new_job = history is None
 
         def build() -> tuple[Manifest, Flags]:
             digests = {n: context.input_digest(n) for n in (*context.inputs, identity.STDIN)}

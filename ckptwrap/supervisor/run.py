@@ -112,7 +112,8 @@ class Supervisor:
             return 0
         context.workspace.watch_from(manifest.step, context.inputs)
         self._saver = Saver(context, self._store, manifest)
-        self._saver.record_start(is_first=len(manifest.history.events) == 1)
+        if not self._recovery.is_new_job:
+            self._saver.record_start()
         self._commits_at_launch = manifest.history.checkpoints
         self._stopped_at = time.time()
         if self._signals.eviction:
@@ -150,7 +151,10 @@ class Supervisor:
             try:
                 driver.attach(Running(tree, context.workspace.signatures, self._deadline.is_near))
                 self._back_to_work(at_least=self._hold_off)
+                tree.thaw()
                 status = self._supervise(tree)
+                if tree.main.error:
+                    context.program.refuse(tree.main.error)
                 return None if status is None else self._conclude(tree, status)
             finally:
                 tree.kill()

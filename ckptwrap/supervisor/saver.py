@@ -150,11 +150,9 @@ class Saver:
         with self._reporting_failure("update the checkpoint's history"):
             self._store.amend(self.manifest, self._flags(self.manifest.step))
 
-    def record_start(self, is_first: bool) -> None:
+    def record_start(self) -> None:
         """Count how the last run ended. From here on, a kill leaves no ending behind."""
         history, ending = self.history, self.history.ending
-        if is_first:
-            return
         if ending and ending.how == "restart" and ending.slot == self._context.scheduler.slot:
             history.restart_seconds = max(time.time() - ending.time, 0.0)
         elif not ending or ending.how != "failed":

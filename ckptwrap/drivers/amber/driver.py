@@ -14,6 +14,7 @@ from ckptwrap.drivers.amber.launch import AmberLaunch, Cut, read_file
 from ckptwrap.drivers.amber.periodic import Molecules, Vector
 from ckptwrap.drivers.amber.restart import Restart, read_coordinates
 from ckptwrap.drivers.amber.simulation import Simulation
+from ckptwrap.drivers.amber.streams import ALL
 from ckptwrap.drivers.base import Driver, Exit, Job, Launch, Outcome, Snapshot, Verdict
 from ckptwrap.drivers.unprotected import Unprotected
 from ckptwrap.messages import Refusal, explain, some
@@ -130,9 +131,7 @@ class AmberDriver(Driver):
         now = time.monotonic()
         if self._requested is not None:
             return (), min(max(self.next_save_in() / 2, (now - self._asked_at) / 50, 0.01), 0.5)
-        if not self._launch.mdout.has_results:
-            return (), min(max((now - self._launched) / 4, 0.05), 2.0)
-        return (), 2.0
+        return (), min(max((now - self._launched) / 10, 0.05), 2.0)
 
     def request_save(self, eviction_signal: int | None) -> None:
         self._leaving = bool(eviction_signal)
@@ -191,7 +190,7 @@ class AmberDriver(Driver):
         mdout.advance(self._next_cut() - (0 if self._target else 1))
         now = time.monotonic()
         if was_starting and mdout.has_results:
-            self.startup_seconds = 0.8 * (now - self._launched)  # it was seen a little late
+            self.startup_seconds = now - self._launched
         if mdout.step > self._seen_step:
             self._seen_step, self._seen_at = mdout.step, now
             launch.publish_reports(finished=False)
@@ -219,7 +218,7 @@ class AmberDriver(Driver):
         with suppress(FileNotFoundError, ValueError):
             data = Restart(read_file(path)).data
             if not has_ended and time.time() - os.path.getmtime(path) > _CLOSED_SECONDS:
-                is_closed = os.path.realpath(path) not in self.running.tree.files_being_written()
+                is_closed = not self.running.tree.writing([path])
                 return is_closed and self.running.tree.poll() is None and data == read_file(path)
             return data == read_file(self._launch.path("-r"))
         return False
@@ -278,6 +277,6 @@ class AmberDriver(Driver):
         with suppress(OSError):
             self._launch.mdout.show_all()
             for stream in self._launch.streams.values():
-                stream.advance(1 << 62)
+                stream.advance(ALL)
                 stream.seal()
             self._launch.publish_reports(finished=True)

@@ -13,7 +13,7 @@ from ckptwrap.drivers.amber.schedule import OUTPUT_PERIODS, period_in_launch
 from ckptwrap.drivers.amber.simulation import FRAME_PERIODS, Simulation
 from ckptwrap.drivers.amber.streams import Cadence, Dump, Energies, Frames, Stream
 
-_SCRATCH_NAMES = {"-i": "in", "-c": "start", "-ref": "reference", "-r": "restart"}
+_SCRATCH_NAMES = {"-i": "input", "-c": "start", "-ref": "reference", "-r": "restart"}
 
 
 class Cut(Struct):
@@ -76,11 +76,12 @@ class AmberLaunch:
             records=self._cadence("ntpr"),
             windows=self._windows,
             restarts=self._restarts,
+            steps=self.steps,
             restart_name=_as_printed(outputs.get("-r", "")),
             averaged_steps=mdin.steps // max(mdin.integer("nrespa", 1), 1),
             is_minimisation=mdin.is_minimisation,
             note=note_line(f"resumed after step {self.offset}" + f", ig = {seed}" * bool(seed)),
-            tidy_heading=self._tidy_heading,
+            tidy=self._tidy,
         )
         return Mdout(self.path("-o"), outputs["-o"], start.sizes.get("-o", 0), plan, start.tally)
 
@@ -110,7 +111,7 @@ class AmberLaunch:
         flags = {key: name for key, name in names.items() if key.startswith("-")}
         return self._simulation.command.with_files(flags)
 
-    def _tidy_heading(self, text: str) -> str:
+    def _tidy(self, text: str) -> str:
         """Amber has echoed our file names and settings; show the user's."""
         originals = self._simulation.command.names | self._mdin.redirections
         names = {self.path(key): _as_printed(originals[key]) for key in self._keys}
@@ -119,8 +120,9 @@ class AmberLaunch:
 
         def tidy(line: str) -> str:
             plain = ours.sub(lambda found: names[found[0]], line.replace(added, ""))
-            is_padded = line.endswith(" ") or added in line
-            return plain.rstrip().ljust(79) if plain != line and is_padded else plain
+            if added in line:
+                return plain.rstrip().ljust(79)
+            return plain.rstrip().ljust(len(line)) if line.endswith(" ") else plain
 
         text = "\n".join(map(tidy, text.split("\n")))
         period = self._mdin.integer("ntwr") or self._mdin.integer("nstlim", 1)
@@ -153,7 +155,7 @@ class AmberLaunch:
                 text = read_file(self.path(key)).decode("latin-1")
                 if key == "-inf" and self.offset:  # its progress figures are those of this launch
                     text = re.sub(r"(?m)^\|.*\n", "", renumber(text, self.offset))
-                write_file(name, text.encode("latin-1"))
+                write_file(name, self._tidy(text).encode("latin-1"))
 
 
 def _as_printed(name: str) -> str:

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ckptwrap.drivers.amber.averages import Sums
-from ckptwrap.drivers.amber.streams import BATCH_BYTES, Cadence, Stream
+from ckptwrap.drivers.amber.streams import ALL, BATCH_BYTES, Cadence, Stream
 
 _BAR = r"\|={79}\n"
 _TOKEN = re.compile(
@@ -34,7 +34,7 @@ _STEP = re.compile(
 _RESULTS = re.compile(r"^ +4\. +RESULTS *\n-+\n", re.MULTILINE)
 _TIMINGS = re.compile(r"^-{80}\n +5\. +TIMINGS", re.MULTILINE)
 _AVERAGES = re.compile(r"^ +A V E R A G E S.*F L U C T U A T I O N S.*?^ -{70,}\n", re.M | re.S)
-_BAROSTAT_SUMMARY = re.compile(r"^\| MC Barostat.*\n", re.MULTILINE)
+_BAROSTAT_SUMMARY = re.compile(r"^\| MC Barostat: +\d.*\n", re.MULTILINE)
 
 
 class Tally(Struct):
@@ -48,11 +48,12 @@ class Plan(Struct, frozen=True):
     records: Cadence
     windows: Cadence
     restarts: Cadence  # numbered restart files that the user asked for
+    steps: int  # of this launch
     restart_name: str
     averaged_steps: int  # how many the final averages must cover
     is_minimisation: bool
     note: str  # opens a resumed launch's part
-    tidy_heading: Callable[[str], str]
+    tidy: Callable[[str], str]  # hides our own file names and settings
 
 
 class _Place(Struct):
@@ -105,10 +106,10 @@ class Mdout(Stream):
         if not results:
             # A long list of restraints can make the heading larger than one batch.
             taken = text.rfind("\n", 0, -1000) + 1 if len(text) > BATCH_BYTES // 2 else 0
-            return taken, "" if self._offset else self._plan.tidy_heading(text[:taken])
+            return taken, "" if self._offset else self._plan.tidy(text[:taken])
         place.in_heading = False
         self.heading = text[: results.end()]
-        kept = self._plan.note if self._offset else self._plan.tidy_heading(self.heading)
+        kept = self._plan.note if self._offset else self._plan.tidy(self.heading)
         return results.end(), kept
 
     def _body(self, text: str, place: _Place, limit: int) -> tuple[int, str]:
@@ -140,7 +141,8 @@ class Mdout(Stream):
         place.keeping = kind != "record" or not self._offset or plan.records.keeps(step)
         if kind == "restart":
             name = f"{plan.restart_name}_{self._offset + step}"
-            return f" writing {name:89}\n" if plan.restarts.keeps(step) else ""
+            is_kept = plan.restarts.keeps(step) or (plan.restarts.kept and step == plan.steps)
+            return f" writing {name:89}\n" if is_kept else ""
         if kind == "window":
             window = place.tally.window.plus(text) if plan.windows.kept else Sums()
             is_due = plan.windows.keeps(step)
@@ -155,10 +157,16 @@ class Mdout(Stream):
 
     def finish(self) -> None:
         """Copy the rest, after the launch has reached the last step."""
-        self.advance(1 << 62)
-        data = self._peek(self._taken, 1 << 40)
-        text = data.decode("latin-1")
-        self._move(len(data), (self._whole_run(text) if self._offset else text).encode("latin-1"))
+        self._copy_rest(self._whole_run if self._offset else str)
+
+    def show_all(self) -> None:
+        """Copy whatever a failed launch has left, for its error message."""
+        self._copy_rest(lambda text: renumber(text, self._offset))
+
+    def _copy_rest(self, edit: Callable[[str], str]) -> None:
+        self.advance(ALL)
+        data = self._peek(self._taken, ALL)
+        self._move(len(data), edit(self._plan.tidy(data.decode("latin-1"))).encode("latin-1"))
 
     def _whole_run(self, ending: str) -> str:
         timings = _TIMINGS.search(ending)
@@ -177,14 +185,6 @@ class Mdout(Stream):
         if summaries:
             results += note_line("the barostat's acceptance is left out, as the run was resumed")
         return results + note_line(f"the timings cover only the steps after {self._offset}") + rest
-
-    def show_all(self) -> None:
-        """Copy whatever a failed launch has left, for its error message."""
-        self.advance(1 << 62)
-        data = self._peek(self._taken, 1 << 40)
-        text = data.decode("latin-1")
-        text = renumber(text, self._offset) if self._offset else self._plan.tidy_heading(text)
-        self._move(len(data), text.encode("latin-1"))
 
 
 def _settled_length(text: str) -> int:

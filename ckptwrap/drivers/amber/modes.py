@@ -116,7 +116,7 @@ def draws_random_numbers(mdin: Mdin) -> bool:
 
 
 def fidelity(mdin: Mdin, command: Command) -> str:
-    carries_nothing = not any(map(mdin.integer, ("imin", "ntt", "ithermostat", "ifqnt")))
+    carries_nothing = not any(map(mdin.integer, ("imin", "ntt", "ischeme", "ifqnt", "itgtmd")))
     rescales = any(each["type"] not in ("DUMPFREQ", "NSTEP0") for each in mdin.weights)
     is_implicit = mdin.integer("igb") > 0 and not mdin.is_periodic
     is_exact = command.program == "sander" and is_implicit and carries_nothing and not rescales

@@ -40,7 +40,8 @@ class Restart:
         coordinates, velocities = self.values("coordinates"), self.values("velocities")
         count = f"{len(coordinates) // 3:5d}"
         time = fortran_exponent(self.values("time")[0], 15, 7) if velocities else ""
-        lines = [self._layout.title.rstrip(b"\0").decode("latin-1").ljust(80), count + time]
+        title = self._layout.title.rstrip(b"\0").decode("latin-1").ljust(80)
+        lines = [title if velocities else title[:4], count + time]  # a minimisation cuts it short
         for values in (coordinates, velocities, self.box()):
             fields = [f"{value:12.7f}" for value in values]
             fields = [field if len(field) == _FIELD else "*" * _FIELD for field in fields]

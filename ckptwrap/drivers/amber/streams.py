@@ -14,6 +14,7 @@ from ckptwrap.drivers.amber import netcdf
 from ckptwrap.messages import Refusal
 
 BATCH_BYTES = 4 << 20
+ALL = 1 << 62  # more steps, frames or bytes than there can be
 
 
 class Cadence(NamedTuple):
@@ -99,7 +100,7 @@ class Frames(Stream):
                 lines = first_frame.split(b"\n", self._lines)[:-1]
                 if len(lines) == self._lines:
                     self._frame_bytes = sum(map(len, lines)) + self._lines
-            promised = 1 << 62
+            promised = ALL
         if not self._frame_bytes:
             return 0
         return min(

@@ -1,12 +1,11 @@
 """Asks the program to save, and learns whether it exits when asked."""
 
 import signal
-import subprocess
 import time
 
 from ckptwrap.messages import say
 from ckptwrap.options import Options
-from ckptwrap.processes import ProcessTree
+from ckptwrap.processes import Child, ProcessTree
 
 _USUALLY_FATAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
 _ANSWERS_AS_PROOF = 3
@@ -20,7 +19,7 @@ class Asker:
     def __init__(self, options: Options, tree: ProcessTree, carries_on: bool) -> None:
         self._options = options
         self._tree = tree
-        self._hook: subprocess.Popen[bytes] | None = None
+        self._hook: Child | None = None
         self._answers: list[float] = []
         self.possible = bool(options.signal or options.hook)
         self.expects_exit = options.signal in _USUALLY_FATAL
@@ -38,9 +37,9 @@ class Asker:
         return True
 
     def hook_is_running(self) -> bool:
-        if self._hook and self._hook.poll() is not None:
-            if self._hook.returncode:
-                say(f"--hook exited with status {self._hook.returncode}")
+        if self._hook and self._hook.status is not None:
+            if self._hook.status:
+                say(f"--hook exited with status {self._hook.status}")
             self._tree.end_helper(self._hook)
             self._hook = None
         return self._hook is not None

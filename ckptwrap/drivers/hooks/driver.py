@@ -1,6 +1,7 @@
 """Protects a program that saves itself, on its own schedule or when asked."""
 
 import math
+import os
 import signal
 import time
 
@@ -124,8 +125,7 @@ class HooksDriver(Driver):
         if answers:
             self._asker.answered()
             if self._asker.possible and not self._asker.carries_on:
-                holds_outputs = not save.open_files.isdisjoint(save.others)
-                snapshot.linger = _SECONDS_TO_SHOW_EXIT * holds_outputs
+                snapshot.linger = _SECONDS_TO_SHOW_EXIT if save.open_files else 0.0
                 if self._asker.expects_exit:
                     snapshot.linger = _SECONDS_TO_EXIT
 
@@ -147,8 +147,10 @@ class HooksDriver(Driver):
     def _warn_of_undeclared(self, save: Save) -> None:
         undeclared = [
             name
-            for name in save.open_files - save.others.keys()
-            if globs.is_inside(name)
+            for name in map(globs.relative, self.running.tree.paths_being_written())
+            if name not in save.others
+            and globs.is_inside(name)
+            and os.path.exists(name)
             and not self.job.is_reserved(name)
             and not globs.matches_anywhere(name, self.job.options.exclude)
         ]

@@ -1,95 +1,80 @@
 """Tells from the order of writes when the state files form a matching set.
 
-A round is one save: the program writes each of its state files once.
+A round is one save: the program writes a file for each slot, once.
 """
 
-import os
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from ckptwrap import globs
+from ckptwrap.drivers.hooks.slots import Slots, shown
 
 _LEAST_QUIET_SECONDS = 1.0
+_ROUNDS_TO_WAIT = 2  # for a file that was written at most once, before it counts as static
+_ROUNDS_TO_WAIT_IF_NAMED = 8
 
 
 class Rounds:
-    """Files are tracked by slot: a file's name, or a pattern if each save has a new number."""
-
     def __init__(
         self, patterns: Sequence[str], existing: Iterable[str], learned: dict[str, list[str]]
     ) -> None:
         self._named = set(filter(globs.is_literal, patterns))  # always part of the set
         self._only_named = len(self._named) == len(set(patterns))
+        self.slots = Slots(self._named, learned)
         self._members_known = bool(learned)
-        self._series = set(learned.get("series", ()))
-        self._dormant = set(learned.get("dormant", ()))  # they match a pattern but never change
+        self._static = set(learned.get("static", ()))  # they match a pattern, but never change
         self._writes = Counter(dict.fromkeys(learned.get("recurring", ()), 2))
-        self._numbers: dict[str, list[int]] = defaultdict(list)  # per pattern, in order of writing
-        self._settled_patterns: set[str] = set()  # those with a file from a finished round
-        self._names: set[str] = set()
-        self._members: Counter[str] = Counter()  # slot: how many files it has
-        for name in existing:
-            self._add(name)
-        self._settled_patterns.update(self._numbers)
-        self._pending: set[str] = set()  # written so far in this round
-        self._whole = False
         self._missed: Counter[str] = Counter()
-        self._last_slot = self._closing_slot = ""
+        self._pending: set[str] = set()  # written so far in this round
+        self._members: set[str] = set()
+        self._whole = False
         self._in_step = True
+        self._last_slot = self._closing_slot = ""
         self._last_write = self._longest_pause = 0.0
+        for name in set(existing) - self.slots.ignored.keys():
+            self._drop_named_folders(name)
+            self.slots.add(name)
+        self.slots.end_of_save()
+        self._regroup()
 
     def learned(self) -> dict[str, list[str]]:
         return {
-            "series": sorted(self._series),
-            "dormant": sorted(self._dormant),
+            "series": sorted(self.slots.series),
+            "ignored": list(self.slots.ignored),
+            "backups": sorted(self.slots.backups),
+            "static": sorted(self._static),
             "recurring": sorted(slot for slot, count in self._writes.items() if count > 1),
         }
 
-    def slot(self, name: str) -> str:
-        return next((pattern for pattern, _ in _patterns(name) if pattern in self._series), name)
-
-    def _add(self, name: str) -> None:
-        self._names.add(name)
+    def _drop_named_folders(self, name: str) -> None:
         if folders := {each for each in self._named - {name} if globs.matches(name, [each])}:
             self._named -= folders
             self._only_named = False
-        self._members[self.slot(name)] += 1
-        for pattern, number in _patterns(name):
-            self._numbers[pattern].append(number)
 
-    def _regroup(self, series: set[str]) -> None:
-        written, self._series = list(self._writes.items()), series
-        self._members = Counter(map(self.slot, self._names))
-        self._pending = {self.slot(each) for each in self._pending} & self._members.keys()
-        self._writes = Counter()
-        for slot, count in written:
-            self._writes[self.slot(slot)] += count
+    def _regroup(self) -> None:
+        self._members = set(map(self.slots.of, self.slots.names))
+        self._pending = set(map(self.slots.of, self._pending)) & self._members
+        written, self._writes = self._writes, Counter()
+        for slot, count in written.items():
+            if slot not in self.slots.ignored:
+                self._writes[self.slots.of(slot)] += count
 
     def wrote(self, name: str, now: float) -> None:
-        is_new = name not in self._names
-        if is_new:
-            self._add(name)
-            found = {pattern for pattern, _ in _patterns(name) if self._is_series(pattern)}
-            if found and self.slot(name) == name and name not in self._named:
-                self._regroup(self._series | found)
-        elif self.slot(name) != name and self._members[self.slot(name)] > 1:
-            self._regroup(self._series - {self.slot(name)})  # rewritten, so numbered by rank
-        slot = self.slot(name)
+        if name in self.slots.ignored:
+            return
+        self._drop_named_folders(name)
+        if self.slots.note_write(name):
+            self._regroup()
+        slot = self.slots.of(name)
+        is_newcomer = slot in self._static or slot not in self._members
+        self._members.add(slot)
+        self._static.discard(slot)
         self._writes[slot] += 1
-        self._members_known |= self._writes[slot] > 1
-
-        unexpected = slot in self._dormant or (is_new and slot == name)
-        self._dormant.discard(slot)
-        if slot in self._pending:
-            self._missed.update(self._absent())
-            self._retire(each for each in self._absent() if self._missed[each] >= 2)
-            self._pending.clear()
-        elif self._whole and not unexpected:
-            self._settled_patterns.update(self._numbers)
-            self._pending.clear()
-        elif self._pending:
+        del self._missed[slot]
+        self._members_known = not is_newcomer and (self._members_known or self._writes[slot] > 1)
+        if not is_newcomer:  # a newcomer is taken as a late part of the round before
+            self._turn_over(slot)
+        if self._pending:
             self._longest_pause = max(self._longest_pause, now - self._last_write)
         self._pending.add(slot)
         if not self._in_step and slot == self._closing_slot:
@@ -97,38 +82,34 @@ class Rounds:
         self._last_slot, self._last_write = slot, now
         self._review()
 
-    def _is_series(self, pattern: str) -> bool:
-        """Whether numbered files are successive saves, rather than the parts of one save."""
-        numbers = self._numbers[pattern]
-        if len(numbers) < 2 or pattern in self._series:
-            return False
-        if pattern in self._settled_patterns:
-            return True
-        strides = {later - earlier for earlier, later in pairwise(numbers[-65:])}
-        return len(strides) == 1 and len(numbers) >= (65 if strides == {1} else 4)
+    def _turn_over(self, slot: str) -> None:
+        """The program has come to a slot that it had dealt with, if a new round has begun."""
+        if self._whole:
+            self.slots.end_of_save()
+        elif slot in self._pending:
+            self._missed.update(self._absent())
+            self._retire(filter(self._is_long_absent, self._absent()))
+        else:
+            return
+        self._pending.clear()
+        self._whole = False
 
-    def removed_folder(self, folder: str) -> None:
-        for name in [name for name in self._names if name.startswith(folder + os.sep)]:
-            self.removed(name)
+    def _is_long_absent(self, slot: str) -> bool:
+        patience = _ROUNDS_TO_WAIT_IF_NAMED if slot in self._named else _ROUNDS_TO_WAIT
+        return self._missed[slot] >= patience
 
     def removed(self, name: str) -> None:
-        if name not in self._names:
-            return
-        # A program that deletes an older numbered file is keeping its last few saves.
-        found = {pattern for pattern, _ in _patterns(name) if len(self._numbers[pattern]) > 1}
-        slot = self.slot(name)
-        self._names.remove(name)
-        self._members -= Counter([slot])
-        for pattern, number in _patterns(name):
-            self._numbers[pattern].remove(number)
-        if found and slot == name and name not in self._named:
-            self._members_known = True
-            self._regroup(self._series | found)
-        elif slot not in self._members and self._writes[slot] < 2:
-            self._writes.pop(slot, None)
-        if slot not in self._members:
-            self._pending.discard(slot)
-        self._review()
+        """The file is expected back, unless it was an older save of a series."""
+        if name in self.slots.names and not self.slots.note_removal(name):
+            self._turn_over(self.slots.of(name))
+
+    def renamed(self, old: str, new: str, now: float) -> None:
+        is_backup = self.slots.note_rename(old, new)
+        self._regroup()
+        if is_backup:
+            self.removed(old)
+        else:
+            self.wrote(new, now)
 
     def lost_events(self) -> None:
         """Wait for the file that has ended rounds before."""
@@ -136,13 +117,13 @@ class Rounds:
         self._whole = False
 
     def _absent(self) -> set[str]:
-        return (self._members.keys() | self._named) - self._dormant - self._pending
+        return (self._members | self._named) - self._static - self._pending
 
-    def _may_be_dormant(self, slot: str) -> bool:
+    def _may_be_static(self, slot: str) -> bool:
         return slot in self._members and self._writes[slot] < 2
 
     def _retire(self, slots: Iterable[str]) -> None:
-        self._dormant.update([slot for slot in slots if self._may_be_dormant(slot)])
+        self._static.update(list(filter(self._may_be_static, slots)))
 
     def _review(self) -> None:
         self._whole = self._in_step and bool(self._pending) and not self._absent()
@@ -157,7 +138,7 @@ class Rounds:
     def is_whole_if_over(self) -> bool:
         """True if the set matches, provided that the program is not about to write more of it."""
         absent = self._absent()
-        excusable = absent.isdisjoint(self._named) and all(map(self._may_be_dormant, absent))
+        excusable = absent.isdisjoint(self._named) and all(map(self._may_be_static, absent))
         return self._in_step and bool(self._pending) and excusable
 
     @property
@@ -167,14 +148,8 @@ class Rounds:
 
     def confirm_over(self) -> None:
         self._retire(self._absent())
-        self._settled_patterns.update(self._numbers)
+        self.slots.end_of_save()
         self._review()
 
     def awaited(self) -> set[str]:
-        return {slot.replace("\0", "*") for slot in self._absent()}
-
-
-def _patterns(name: str) -> Iterator[tuple[str, int]]:
-    """The name with one of its numbers left open, and that number, for each number in it."""
-    for found in re.finditer(r"[0-9]+", name):
-        yield f"{name[: found.start()]}\0{name[found.end() :]}", int(found[0])
+        return set(map(shown, self._absent()))

@@ -2,10 +2,8 @@
 
 import math
 import os
-import subprocess
 import time
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -42,7 +40,7 @@ class Saves:
         self._sizes = {name: os.path.getsize(name) for name in existing}
         self._in_place: set[str] = set()  # written since the last look, other than by a rename
         self._periods: deque[float] = deque(maxlen=4)
-        self._braked = False
+        self._braked = self._was_shuffled = False
         self.unjudged = False
         self.stale_watches = False
         self.last_time = time.monotonic()
@@ -64,17 +62,24 @@ class Saves:
         """Take in what has happened to the state files. True if one was written."""
         now = time.monotonic()
         written = saved = False
-        for kind, name in self.watch.events():
+        for kind, name, old_name in self.watch.events():
             self.stale_watches |= kind != "closed"
             if kind in ("closed", "renamed"):
-                self.rounds.wrote(name, now)
-                (self._in_place.add if kind == "closed" else self._in_place.discard)(name)
-                written = True
-                saved |= self.rounds.is_whole_if_over
+                if old_name:
+                    self.rounds.renamed(old_name, name, now)
+                else:
+                    self.rounds.wrote(name, now)
+                if name not in self.rounds.slots.ignored:
+                    (self._in_place.add if kind == "closed" else self._in_place.discard)(name)
+                    written, self._was_shuffled = True, bool(old_name)
+                    saved |= self.rounds.is_whole_if_over
             elif kind == "removed":
                 self.rounds.removed(name)
             elif kind == "removed folder":
-                self.rounds.removed_folder(name)
+                for each in [
+                    each for each in self.rounds.slots.names if each.startswith(name + os.sep)
+                ]:
+                    self.rounds.removed(each)
             elif kind == "lost":
                 self.rounds.lost_events()
         if written:
@@ -85,8 +90,7 @@ class Saves:
         return written
 
     def being_written(self, running: Running) -> bool:
-        state = map(os.path.realpath, self.watch.state_files())
-        return not running.tree.files_being_written().isdisjoint(state)
+        return bool(running.tree.writing(self.watch.state_files()))
 
     def split(self, running: Running) -> tuple[dict[str, Signature], dict[str, Signature]]:
         """The job's files now: the state, and the others."""
@@ -106,35 +110,47 @@ class Saves:
         state, others = self.split(running)
         if not healthy or not state:
             return None
-        open_paths = running.tree.files_being_written()
-        open_files = set(map(globs.relative, open_paths))
-        if not open_paths.isdisjoint(map(os.path.realpath, state)):
+        open_files = running.tree.writing([*state, *others])
+        if not open_files.isdisjoint(state):
             self.obstacle = "the program must close its state files after each save"
             return None
-        caught_in_the_act = self._braked and running.tree.groups <= self.watch.braked_groups
-        saved_at = max(each[_MTIME] for each in state.values())
-        ahead = [name for name, each in others.items() if each[_MTIME] >= saved_at]
-        if ahead and not caught_in_the_act and not at_rest:
+        if not at_rest and not self._matches_outputs(running, state, others):
             return None
         if not self._validate(running):
             self.obstacle = "--validate did not accept the state"
             return None
 
-        before = {self.rounds.slot(name): size for name, size in self._sizes.items()}
+        before = {self.rounds.slots.of(name): size for name, size in self._sizes.items()}
         sizes = {name: each[1] for name, each in sorted(state.items(), key=lambda x: x[1][_MTIME])}
-        shrunk = any(sizes.get(n, math.inf) < before.get(self.rounds.slot(n), 0) for n in in_place)
+        shrunk = any(
+            sizes.get(n, math.inf) < before.get(self.rounds.slots.of(n), 0) for n in in_place
+        )
         self._sizes, self.obstacle = sizes, ""
         is_first = bool(in_place) and not before
         return Save(state, others, open_files, not self.rounds.is_whole, shrunk, is_first)
+
+    def _matches_outputs(
+        self, running: Running, state: dict[str, Signature], others: dict[str, Signature]
+    ) -> bool:
+        current = (each for name, each in state.items() if name not in self.rounds.slots.ignored)
+        saved_at = max((each[_MTIME] for each in current), default=0)
+        latest = max((each[_MTIME] for each in others.values()), default=0)
+        if not self._braked or not running.tree.groups <= self.watch.braked_groups:
+            return latest < saved_at  # it has run on since the save
+        if self._was_shuffled and latest > saved_at:  # that may have been an old save, set aside
+            self.obstacle = "--state matches a temporary file or a backup too; leave that out"
+            return False
+        return True
 
     def _validate(self, running: Running) -> bool:
         if not self._job.options.validate:
             return True
         helper = running.tree.start_helper(self._job.options.validate)
-        while helper.returncode is None and not running.out_of_time():
-            with suppress(subprocess.TimeoutExpired):
-                helper.wait(0.1)
+        started = time.monotonic()
+        while helper.status is None and not running.out_of_time():
+            time.sleep(min(0.001 + (time.monotonic() - started) / 20, 0.1))
+            running.tree.poll()
         running.tree.end_helper(helper)
-        if helper.returncode and not self.obstacle.startswith("--validate"):
-            say(f"--validate exited with status {helper.returncode}, so that save is not taken")
-        return helper.returncode == 0
+        if helper.status and not self.obstacle.startswith("--validate"):
+            say(f"--validate exited with status {helper.status}, so that save is not taken")
+        return helper.status == 0

@@ -29,6 +29,7 @@ _GONE = Inotify.IN_DELETE | Inotify.IN_MOVED_FROM
 class Event(NamedTuple):
     kind: Literal["created", "closed", "renamed", "removed", "removed folder", "lost"]
     name: str = ""
+    old_name: str = ""  # of a rename from one state file's name to another's
 
 
 class Watch:
@@ -65,8 +66,14 @@ class Watch:
             self._watched[_add_watch(self._log, link, Inotify.IN_CLOSE_WRITE)] = link
 
     def events(self) -> Iterator[Event]:
-        for watch, mask, leaf in _read(self._log):
-            name = os.path.normpath(os.path.join(self._watched.get(watch, ""), leaf))
+        events = [
+            (os.path.normpath(os.path.join(self._watched.get(watch, ""), leaf)), mask, cookie)
+            for watch, mask, cookie, leaf in _read(self._log)
+        ]
+        moves = [(name, mask, key) for name, mask, key in events if key and self._is_state(name)]
+        sources = {key: name for name, mask, key in moves if mask & Inotify.IN_MOVED_FROM}
+        targets = {key for _, mask, key in moves if mask & Inotify.IN_MOVED_TO}
+        for name, mask, cookie in events:
             if mask & Inotify.IN_Q_OVERFLOW:
                 yield Event("lost")
             elif mask & Inotify.IN_ISDIR:
@@ -76,8 +83,8 @@ class Watch:
             elif mask & Inotify.IN_CLOSE_WRITE:
                 yield Event("closed", name)
             elif mask & Inotify.IN_MOVED_TO:
-                yield Event("renamed", name)
-            elif mask & (Inotify.IN_CREATE | _GONE):
+                yield Event("renamed", name, sources.get(cookie, ""))
+            elif mask & (Inotify.IN_CREATE | _GONE) and cookie not in targets:
                 yield Event("removed" if mask & _GONE else "created", name)
 
     def _folder_events(self, folder: str, mask: int) -> Iterator[Event]:
@@ -151,11 +158,11 @@ def _add_watch(queue: int, path: str, mask: int) -> int:
     return watch
 
 
-def _read(queue: int) -> Iterator[tuple[int, int, str]]:
+def _read(queue: int) -> Iterator[tuple[int, int, int, str]]:
     with suppress(BlockingIOError):
         data = os.read(queue, 1 << 21)  # room for all that the kernel will queue
         offset = 0
         while offset < len(data):
-            watch, mask, _, length = _EVENT.unpack_from(data, offset)
+            watch, mask, cookie, length = _EVENT.unpack_from(data, offset)
             offset += _EVENT.size + length
-            yield watch, mask, os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+            yield watch, mask, cookie, os.fsdecode(data[offset - length : offset].rstrip(b"\0"))

@@ -1,0 +1,188 @@
+"""A real HTCondor pool on one machine, with daemons from Debian 13.
+
+It lives in a chroot with namespaces of its own, so its network is loopback alone, and its node is
+bare: no Python, no Amber, none of this machine's files. Bringing it up needs root.
+"""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+from conda import CACHE, exclusively
+from harness import wait_until
+
+ROOT = CACHE / "pool"
+USER = 4242
+SETTINGS = {
+    "CONDOR_HOST": "127.0.0.1",
+    "NETWORK_INTERFACE": "127.0.0.1",
+    "BIND_ALL_INTERFACES": "false",
+    "ENABLE_IPV6": "false",
+    "DAEMON_LIST": "MASTER COLLECTOR NEGOTIATOR SCHEDD STARTD",
+    "SEC_DEFAULT_AUTHENTICATION_METHODS": "FS",
+    **dict.fromkeys(("ALLOW_READ", "ALLOW_WRITE"), "*"),
+    **dict.fromkeys(("ALLOW_DAEMON", "ALLOW_NEGOTIATOR", "ALLOW_ADMINISTRATOR"), "root@* condor@*"),
+    "SPOOL": "/var/lib/condor/spool",
+    "BASE_CGROUP": "",
+    "RUNBENCHMARKS": "false",
+    "NUM_CPUS": "4",
+    "MachineMaxVacateTime": "2 * 30",
+    # An evicted job should be running again within a second or two.
+    **dict.fromkeys(
+        ("NEGOTIATOR_INTERVAL", "NEGOTIATOR_CYCLE_DELAY", "NEGOTIATOR_MIN_INTERVAL"), "1"
+    ),
+    **dict.fromkeys(("SCHEDD_INTERVAL", "SCHEDD_MIN_INTERVAL", "UPDATE_INTERVAL"), "1"),
+}
+BOOT = """
+mount --bind "$1" "$1"
+mount -t proc proc "$1/proc"
+mount --rbind /dev "$1/dev"
+mount -t tmpfs tmpfs "$1/run"
+for shared in etc/condor/config.d var/lib/condor var/log/condor home; do
+    mount --bind "$2/$shared" "$1/$shared"
+done
+exec chroot "$1" /bin/sh -ec '
+    ip link set lo up
+    hostname localhost
+    mkdir -p /run/condor /run/lock/condor /var/lib/condor/spool /var/lib/condor/execute
+    chown -R condor: /run/condor /run/lock/condor /var/lib/condor /var/log/condor
+    condor_master -f & wait'
+"""
+SYSTEM = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
+
+
+def install():
+    def call(*words):
+        settings = os.environ | SYSTEM | {"DEBIAN_FRONTEND": "noninteractive"}
+        subprocess.run(words, env=settings, check=True, stdin=subprocess.DEVNULL, umask=0o022)
+
+    if not shutil.which("debootstrap", path=SYSTEM["PATH"]):
+        call("apt-get", "update")
+        call("apt-get", "install", "--yes", "debootstrap")
+    shutil.rmtree(ROOT, ignore_errors=True)
+    call("debootstrap", "--variant=minbase", "trixie", ROOT)
+    for name in ("hosts", "resolv.conf"):
+        shutil.copy(f"/etc/{name}", ROOT / "etc")
+    no_services = ROOT / "usr/sbin/policy-rc.d"
+    no_services.write_text("#!/bin/sh\nexit 101\n")
+    no_services.chmod(0o755)
+    packages = ("condor", "iproute2", "hostname")
+    call("chroot", ROOT, "apt-get", "update")
+    call("chroot", ROOT, "apt-get", "install", "--yes", "--no-install-recommends", *packages)
+    call("chroot", ROOT, "useradd", "--uid", str(USER), "--user-group", "chemist")
+    for python in ROOT.glob("usr/bin/python*"):
+        python.unlink()
+    (ROOT / "etc/hosts").write_text("127.0.0.1 localhost\n")
+    (ROOT / "installed").touch()
+
+
+class Pool:
+    def __init__(self, state):
+        with exclusively("pool"):
+            if not (ROOT / "installed").exists():
+                install()
+        self.state = state
+        for name in ("etc/condor/config.d", "var/lib/condor", "var/log/condor", "home"):
+            (state / name).mkdir(parents=True)
+        lines = "".join(f"{key} = {value}\n" for key, value in SETTINGS.items())
+        (state / "etc/condor/config.d/pool").write_text(lines)
+        unshare = ["unshare", "--mount", "--net", "--pid", "--uts", "--kill-child"]
+        command = ["setpriv", "--pdeathsig", "KILL", *unshare, "sh", "-ec", BOOT, "-", ROOT, state]
+        self._boot = psutil.Popen(command, env=SYSTEM, stdin=subprocess.DEVNULL)
+        self._init = wait_until(self._boot.children)[0]
+        wait_until(lambda: self.call("condor_status", "-af", "Name", check=False))
+        wait_until(lambda: self.call("condor_status", "-schedd", "-af", "Name", check=False))
+
+    def stop(self):
+        self._boot.kill()
+        self._boot.wait()
+
+    def call(self, *words, folder="/", user=0, check=True):
+        enter = ["nsenter", "--target", str(self._init.pid), "--mount", "--net", "--pid", "--uts"]
+        become = ["--root", f"--setuid={user}", f"--setgid={user}", "env", "-C", folder]
+        result = subprocess.run(
+            [*enter, *become, *words], env=SYSTEM, capture_output=True, text=True
+        )
+        assert not check or result.returncode == 0, result.stdout + result.stderr
+        return result.stdout.strip()
+
+    def new_folder(self, name):
+        folder = self.state / "home" / name
+        folder.mkdir()
+        return folder
+
+    def processes(self):
+        return self._init.children(recursive=True)
+
+
+class PoolJob:
+    def __init__(self, pool, folder):
+        """Submits job.sub, whose log must be job.log."""
+        self.pool, self.folder = pool, folder
+        for path in (folder, *folder.rglob("*")):
+            os.chown(path, USER, USER)
+        self.id = self._call("condor_submit", "-terse", "job.sub").split()[0]
+
+    def __truediv__(self, name):
+        return self.folder / name
+
+    def _call(self, *words):
+        return self.pool.call(*words, folder=f"/home/{self.folder.name}", user=USER)
+
+    def events(self, code):
+        return sum(line.startswith(code) for line in self.log().splitlines())
+
+    def log(self):
+        return (self / "job.log").read_text()
+
+    @property
+    def starts(self):
+        return self.events("001 ")
+
+    def sandbox(self):
+        """A path that does not exist, while there is none."""
+        for ad in (self.pool.state / "var/lib/condor/execute").glob("*/.job.ad"):
+            try:
+                if f"\nClusterId = {self.id.split('.')[0]}\n" in ad.read_text():
+                    return ad.parent
+            except FileNotFoundError:
+                continue
+        return Path("/nonexistent")
+
+    def spool(self):
+        cluster = self.id.split(".")[0]
+        return self.pool.state / f"var/lib/condor/spool/{cluster}/0/cluster{cluster}.proc0.subproc0"
+
+    def until(self, condition):
+        wait_until(lambda: condition() or self.events("005 ") or self.events("012 "))
+        assert not self.events("005 ") and not self.events("012 "), self.log()
+
+    def vacate(self):
+        starts = self.starts
+        self._call("condor_vacate_job", self.id)
+        self.until(lambda: self.starts > starts)
+
+    def kill_starter(self):
+        """What a crash of the node looks like: no signal, and no upload."""
+        starts, sandbox = self.starts, self.sandbox()
+        pid_in_pool = sandbox.name.removeprefix("dir_")
+        for process in self.pool.processes():
+            status = Path(f"/proc/{process.pid}/status")
+            if (
+                process.is_running()
+                and f"NSpid:\t{process.pid}\t{pid_in_pool}\n" in status.read_text()
+            ):
+                process.kill()
+                break
+        self.until(lambda: self.starts > starts and not sandbox.exists())
+
+    def finish(self):
+        """The job's exit status."""
+        wait_until(lambda: self.events("005 ") or self.events("012 "), 150)
+        assert not self.events("012 "), self.log()
+        return int(self.log().rpartition("(return value ")[2].partition(")")[0])
+
+    def remove(self):
+        self.pool.call("condor_rm", self.id, check=False)

@@ -1,0 +1,232 @@
+"""Programs with their own checkpoints."""
+
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from harness import PROGRAMS, Job, ckptwrap, size
+
+TERM, KILL = signal.SIGTERM, signal.SIGKILL
+OUTPUTS = ("--output", "log", "--output", "result")
+
+
+def saver(folder, options, style, steps, *flags):
+    program = (sys.executable, "-S", PROGRAMS / "saver.py", style, steps, *flags)
+    return Job(folder, *OUTPUTS, *options, "--", *program)
+
+
+def script(folder, options, text):
+    (folder / "work").write_text(f"#!/bin/sh\n{text}\n")
+    return Job(folder, *options, "--", "./work")
+
+
+def assert_complete(job, steps):
+    assert (job / "log").read_text() == "".join(f"{step}\n" for step in range(1, steps + 1))
+    assert (job / "result").read_text() == f"{steps}\n"
+
+
+def until_progress(job, lines=3):
+    job.until(lambda: job.said("resuming") or job.said("protected"))
+    before = size(job / "log")
+    return job.until(lambda: size(job / "log") >= before + 2 * lines)
+
+
+@pytest.mark.parametrize(
+    ("style", "steps", "state"),
+    [
+        ("slow", 120, ["state"]),
+        ("rename", 500, ["state*"]),
+        ("rename", 500, ["state"]),
+        ("rotate", 500, ["state*"]),
+        ("pair", 120, ["state.a", "state.b"]),
+        ("pair", 120, ["state.*"]),
+        ("ranks", 70, ["state*"]),
+        ("numbered", 500, ["state*"]),
+        ("pruned", 500, ["state*"]),
+        ("folder", 200, ["state"]),
+    ],
+)
+def test_only_whole_matching_state_is_committed(folder, style, steps, state):
+    options = ["--every", "0.05s", *(word for name in state for word in ("--state", name))]
+    job = saver(folder, options, style, steps)
+    for number, everyone in [(KILL, False), (TERM, False), (TERM, True), (KILL, True)] * 2:
+        status = job.start().until_saved().evict(number, everyone)
+        assert status == (85 if number == TERM else -KILL), job.stderr
+        if everyone:
+            job.move()
+    job.finish()
+    assert_complete(job, steps)
+    assert job.status()["resumes"] == 8
+
+
+def test_a_half_written_file_that_an_aborting_program_closes_is_not_taken(folder):
+    job = saver(folder, ["--state", "state", "--every", "0.05s"], "slow", 150, "aborts")
+    for _ in range(8):
+        job.start().until_saved().until(lambda: 0 < size(job / "state") < 100)
+        assert job.evict(everyone=True) == 85, job.stderr
+    job.finish()
+    assert_complete(job, 150)
+
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        (["--signal", "USR1"], ["usr1"]),
+        (["--signal", "usr1"], ["usr1", "exits"]),
+        (["--signal", "SIGUSR1"], ["usr1", "exits", "badly", "buffered"]),
+        (["--signal", "TERM"], ["term", "exits", "buffered"]),
+        (["--hook", "touch please"], ["file"]),
+        (["--hook", "kill -USR1 $CKPTWRAP_PID"], ["usr1"]),
+    ],
+)
+@pytest.mark.parametrize("every", ["0.3s", "1h"])
+def test_a_program_is_asked_to_save(folder, options, flags, every):
+    job = saver(folder, ["--state", "state", "--every", every, *options], "plain", 600, *flags)
+    for _ in range(2):
+        job.start().until(lambda: job.said("resuming") or job.said("protected"))
+        job.until(lambda: any(file.path.endswith("/log") for file in open_files(job)))
+        assert job.evict() == 85, job.stderr
+        job.move()
+    job.finish()
+    assert_complete(job, 600)
+
+
+def open_files(job):
+    try:
+        return [file for process in job.descendants() for file in process.open_files()]
+    except psutil.Error:
+        return []
+
+
+def test_the_signal_waits_until_the_program_can_handle_it(folder):
+    options = ["--state", "state", "--signal", "USR1", "--every", "0.01s"]
+    job = saver(folder, options, "plain", 400, "usr1", "late-handler")
+    job.finish()
+    assert_complete(job, 400)
+    assert job.status()["checkpoints"] > 3 and job.status()["resumes"] == 0
+
+
+def test_the_signal_reaches_a_program_under_a_shell_in_another_process_group(folder):
+    command = f"timeout 100 {sys.executable} {PROGRAMS / 'saver.py'} plain 400 usr1; exit $?"
+    job = script(folder, [*OUTPUTS, "--state", "state", "--signal", "USR1"], command)
+    assert until_progress(job.start()).evict() == 85, job.stderr
+    job.move().finish()
+    assert_complete(job, 400)
+
+
+def test_resume_arguments_are_added_only_when_resuming(folder):
+    options = ["--state", "state", "--resume-args", "--resume"]
+    job = saver(folder, options, "plain", 300, "needs-flag")
+    until_progress(job.start())
+    assert "--resume" not in job.descendants()[0].cmdline()
+    assert job.evict() == 85
+    job.finish()
+    assert_complete(job, 300)
+
+
+def test_state_that_validate_rejects_is_never_committed(folder):
+    options = ["--state", "state", "--every", "0.01s", "--validate", "grep -q '0$' state"]
+    job = saver(folder, options, "plain", 2000)
+    for _ in range(3):
+        job.start().until_saved().evict(KILL)
+        ckptwrap("extract", job.checkpoint, "--to", job / "peek")
+        assert (job / "peek/state").read_text().endswith("0\n")
+        job.move()
+    assert "--validate exited with status 1" in job.stderr
+
+
+def test_a_validator_that_hangs_cannot_outlast_the_grace_time(folder):
+    options = ["--state", "state", "--grace", "1", "--validate", "touch judging; sleep 100"]
+    job = saver(folder, options, "plain", 10000).start()
+    assert job.until((job / "judging").exists).evict() == 143
+
+
+def test_a_rare_save_is_kept_with_the_log_as_it_was_then(folder):
+    text = """
+        [ -f state ] && { cp log seen; exit; }
+        echo before >> log; echo 1 > state
+        while :; do echo after >> log; sleep 0.01; done"""
+    job = script(folder, ["--state", "state", "--output", "log", "--every", "1h"], text)
+    assert job.start().until(lambda: size(job / "log") > 100).evict() == 85
+    job.move().finish()
+    assert (job / "seen").read_text() == "before\n"
+
+
+def test_a_single_save_under_a_pattern_is_taken_once_the_program_has_moved_on(folder):
+    job = script(
+        folder, ["--state", "*.chk"], "echo 1 > a.chk; echo 1 > b.chk; touch up; sleep 100"
+    )
+    assert job.start().until((job / "up").exists).evict() == 85
+    assert set(job.status()["files"]) == {"a.chk", "b.chk"}
+
+
+def test_a_program_that_fails_stays_resumable(folder):
+    job = script(folder, ["--state", "state"], "[ -f state ] && exit; echo 1 > state; exit 7")
+    assert job.run() == 7
+    assert job.status()["state"] == "resumable"
+    job.move().finish()
+
+
+def test_a_program_may_checkpoint_by_exiting_85(folder):
+    text = (
+        "n=$(cat state || echo 0); echo $((n + 1)) > state; echo $n >> log; [ $n = 2 ] || exit 85"
+    )
+    job = script(folder, ["--state", "state", "--output", "log"], text)
+    assert [job.run(), job.move().run(), job.move().run()] == [85, 85, 0]
+    assert (job / "log").read_text() == "0\n1\n2\n"
+
+
+def test_exit_0_on_a_signal_is_not_mistaken_for_the_end(folder):
+    text = (
+        "trap 'exit 0' TERM; echo 1 > state; echo 2 > state; touch up; while :; do sleep 0.01; done"
+    )
+    job = script(folder, ["--state", "state"], text)
+    assert job.start().until((job / "up").exists).evict(everyone=True) == 85
+    assert job.status()["state"] == "resumable"
+
+
+def test_a_state_file_that_is_never_closed_is_reported(folder):
+    job = script(
+        folder, ["--state", "state", "--grace", "1"], "exec 3> state; echo 1 >&3; sleep 100"
+    )
+    assert job.start().until(lambda: size(job / "state")).evict() == 143
+    assert "must close its state files" in job.stderr
+
+
+def test_an_undeclared_output_is_pointed_out(folder):
+    job = script(folder, ["--state", "state"], "exec 3>> notes; echo 1 > state; sleep 0")
+    job.finish()
+    assert "writes notes; add --output" in job.stderr
+
+
+@pytest.mark.slow
+def test_the_c_example_through_200_seeded_evictions(folder, walk, tmp_path):
+    steps = "30000"
+    shutil.copytree(walk, folder, dirs_exist_ok=True)
+    plain = shutil.copytree(walk, tmp_path / "plain")
+    subprocess.run(["./walk", steps], cwd=plain, check=True)
+    job = Job(folder, "--every", "0.02s", "--", "./walk", steps, "50")
+    chance = random.Random(2027)
+    for _ in range(200):
+        number = chance.choice((TERM, KILL))
+        job.start()
+        if chance.random() < 0.8:  # the others strike at start-up, or during the restore
+            job.until(job.descendants)
+            moment = chance.uniform(0, 0.06)
+        else:
+            moment = chance.uniform(0, 0.2)
+        time.sleep(moment)  # this picks the moment; nothing is being waited for
+        status = job.evict(number, everyone=chance.random() < 0.3)
+        assert status in (85, 143, -number), job.stderr
+        if chance.random() < 0.5:
+            job.move()
+    assert job.status()["resumes"] > 150
+    job.finish()
+    for name in ("walk.log", "walk.result", "walk.state"):
+        assert (job / name).read_bytes() == (plain / name).read_bytes()
+    assert "damaged" not in job.stderr

@@ -1,0 +1,62 @@
+import argparse
+import signal
+
+import pytest
+
+from ckptwrap import options
+from ckptwrap.messages import Refusal
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(config, *flags):
+        (tmp_path / "ckptwrap.toml").write_bytes(config)
+        parser = argparse.ArgumentParser()
+        options.add_arguments(parser)
+        return options.load(parser.parse_args(flags))
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("0.5s", 0.5), ("30m", 1800), ("2H", 7200), ("1:30:00", 5400), ("90", 90), ("1h 30m", 5400)],
+)
+def test_durations(text, seconds):
+    assert options.parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "0", "-5s", "1:75", "nan", "5 fortnights", "1" * 40 + "x"])
+def test_bad_durations(text):
+    with pytest.raises(ValueError, match="such as"):
+        options.parse_duration(text)
+
+
+def test_a_flag_wins_over_the_file(load):
+    config = b'every = "1h"\nstate = ["a", "./b"]\nlib-dir = "l"\nsignal = "usr1"\nfresh = true'
+    loaded = load(config, "--every", "auto", "--lib-dir", "m")
+    expected = options.Options(state=("a", "b"), lib_dir=("m",), signal=signal.SIGUSR1, fresh=True)
+    assert loaded == expected
+
+
+def test_a_file_saved_on_windows_means_the_same(load):
+    untidy = b"\xef\xbb\xbf# mine\r\n\r\nEvery = 60\r\nRESUME_ARGS = \"-r 'a b'\"\r\n"
+    assert load(untidy) == options.Options(every=60, resume_args=("-r", "a b"))
+
+
+@pytest.mark.parametrize(
+    ("config", "hint"),
+    [
+        (b'evry = "1h"', "Did you mean every"),
+        (b"every = 1h", "line 1"),
+        (b"state = true", "GLOB in quotes"),
+        (b'signal = "KILL"', "such as USR1"),
+        (b'fresh = "no"', "fresh in ckptwrap.toml"),
+        ('every = "1h"'.encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_mistakes_name_the_cause(load, config, hint):
+    with pytest.raises(Refusal, match=hint):
+        load(config)
