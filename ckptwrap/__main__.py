@@ -10,6 +10,11 @@ def main() -> None:
     if sys.argv[1:2] != ["run"]:  # `run` lets them through once it has handlers
         signal.pthread_sigmask(signal.SIG_SETMASK, inherited_mask)
 
+    # With stderr closed, the checkpoint could get its number, and our messages with it.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
     from ckptwrap.cli import dispatch
 
     status = dispatch(sys.argv[1:])

@@ -142,6 +142,7 @@ def test_the_example_is_bit_for_bit_and_its_averages_cover_the_run(
     [
         "ntwv=700, ntwe=300, ntwf=1500, ntpr=450, ntwx=3000",
         "ioutfm=0, ntxo=1, ntwv=500, ntwf=700, ntwx=350, ntwprt=20, ntwe=1000",
+        "ntpr=37, ntwx=333, ntwe=101, ntave=1700",
         "ntwv=-1, ntwf=-1, ntwr=-2500, ntave=2500",
         "ntc=2, ntf=2, dt=0.002, gbsa=1, igb=5, saltcon=0.1, ntave=500, t=12.5, ntwr=4000",
         "nrespa=2, nrespai=2, cut_inner=8.0, dt=0.0005, ntwe=250, nscm=700, nstlim=21000",

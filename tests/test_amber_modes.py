@@ -1,6 +1,5 @@
 """Which runs the Amber driver takes on. These read inputs only; nothing is run."""
 
-import math
 import re
 
 import pytest
@@ -74,7 +73,8 @@ def test_fidelity(select, settings, command, fidelity):
         ("ntpr=50000, ntwx=1000000", 1000),
         ("nscm=0, ntpr=100, ntwx=5000", 100),
         ("nscm=700, ntt=2, vrand=300", 2100),
-        ("ntwx=333", math.lcm(1000, 111)),
+        ("ntwx=333", 333000),
+        ("ntpr=333, nstlim=100000", 1000),
     ],
 )
 def test_cuts_respect_the_physics_and_stay_frequent_when_output_is_rare(select, settings, interval):

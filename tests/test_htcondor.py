@@ -165,3 +165,12 @@ def test_only_the_same_job_with_its_outputs_in_place_counts_as_finished(folder):
     job.ad["GlobalJobId"] = '"submit#8.0#2"'
     job.finish()
     assert (job / "log").read_text() == "run\nrun\n"
+
+
+def test_a_bulky_output_is_uploaded_once_inside_the_checkpoint(folder):
+    work = WORK.replace("n=0;", "n=0; head -c 20000000 /dev/zero > big;")
+    job = Sandboxed(folder, work=work, TransferOutput='"big,log,job.ckpt"')
+    assert job.work_a_little().evict() == 85
+    assert (job / "big").read_bytes() == b"" and size(job.checkpoint) < 21e6
+    job.complete()
+    assert size(job / "big") == 20e6

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from harness import Job, ckptwrap, flip_byte, size
+from harness import TOP, Job, ckptwrap, flip_byte, size
 
 from ckptwrap.store.reader import reading
 
@@ -206,3 +206,12 @@ def test_an_output_that_the_user_linked_elsewhere_stays_linked(folder, tmp_path)
     (tmp_path / "big disk").write_text("lost")
     assert job.rest() == 0 and (job / "log").is_symlink()
     assert (tmp_path / "big disk").read_text() == WHOLE_LOG
+
+
+def test_a_checkpoint_of_format_1_still_resumes(folder):
+    (folder / "job.ckpt").write_bytes((TOP / "tests/data/format-1.checkpoint").read_bytes())
+    (folder / "job.ckpt").chmod(0o600)
+    text = "cat state >> log || { echo first >> log; echo second > state; exit 85; }"
+    options = ("--checkpoint", "job.ckpt", "--state", "state", "--output", "log")
+    Job(folder, *options, "--", "sh", "-c", text).finish()
+    assert (folder / "log").read_text() == "from before\nfirst\nsecond\n"

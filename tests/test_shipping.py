@@ -127,3 +127,14 @@ def test_check_finds_the_same_libraries_for_sander_as_ldd(folder, amber_env):
     listing = subprocess.check_output(["ldd", report["program"]], text=True)
     expected = set(map(os.path.realpath, re.findall(r"(/\S+) \(0x", listing)))
     assert status == 0 and set(map(os.path.realpath, report["libraries"].values())) == expected
+
+
+def test_staging_again_takes_the_rebuilt_library_and_not_the_old_copy(folder):
+    source = "int value(void); int main(void) { return value(); }"
+    for value in (1, 2):
+        build(folder, "v/libvalue.so", f"int value(void) {{ return {value}; }}", "-shared")
+        build(
+            folder, "b/app", source, "-Lv", "-lvalue", f"-Wl,--enable-new-dtags,-rpath,{folder}/v"
+        )
+        assert ckptwrap("stage", "b/app", "--to", ".", cwd=folder).returncode == 0
+        assert ckptwrap("run", "--", "./app", cwd=folder).returncode == value

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 import time
 from collections.abc import Iterable
@@ -13,17 +14,9 @@ from ckptwrap.schedulers.base import Scheduler, Transport
 from ckptwrap.schedulers.classad import ClassAd
 
 _DEFAULT_VACATE_SECONDS = 600.0
-_OWN_FILES = (
-    ".job.ad",
-    ".machine.ad",
-    ".update.ad*",
-    ".execution_overlay.ad",
-    ".chirp.config",
-    ".condor_*",
-    ".docker_*",
-    ".starter.log",
-    "_condor_*",
-    "condor_exec.*",
+_OWN_FILES = re.compile(
+    r"\.(job|machine|update|execution_overlay)\.ad|\.chirp\.config|\.starter\.log"
+    r"|\.condor_|\.docker_|_condor_|condor_exec\."
 )
 
 
@@ -46,8 +39,7 @@ class HTCondor(Scheduler):
             self.default_checkpoint = globs.relative(os.path.join(self._sandbox, "job.ckpt"))
         self._has_output_list = "TransferOutput" in job
         self._listed = job.items("TransferOutput") if self._in_sandbox else []
-        self._own = {os.path.basename(job.text(name)) for name in ("Out", "Err", "UserLog")}
-        self._own |= {os.path.basename(job.text(name)) for name in ("Cmd", "X509UserProxy")}
+        self._own = {os.path.basename(job.text(n)) for n in ("Out", "Err", "Cmd", "X509UserProxy")}
         if self.private:
             delivered = [*job.items("TransferInput"), job.text("In")]
             self.inputs = {os.path.basename(name) for name in delivered}
@@ -112,7 +104,7 @@ class HTCondor(Scheduler):
         return transport
 
     def owns(self, name: str) -> bool:
-        return self.private and (name in self._own or globs.matches(name, _OWN_FILES))
+        return self.private and (name in self._own or bool(_OWN_FILES.match(name)))
 
     def returns_as(self, name: str) -> str | None:
         if not self.private:

@@ -4,7 +4,7 @@ trap 'pass TERM' TERM; trap 'pass INT' INT; trap 'pass HUP' HUP; pass() { held=$
 # A shell cannot block a signal across exec, so this one stays as the parent. It holds any signal
 # until Python reports (with SIGALRM) that it has handlers. The program's environment is read from
 # /proc as this script received it, so nothing that is set here reaches the job.
-trap 'pass USR1' USR1; trap 'pass USR2' USR2
+trap 'pass USR1' USR1; trap 'pass USR2' USR2; trap 'pass QUIT' QUIT
 trap 'pass() { kill -s "$1" $! 2>/dev/null; }; [ -z "$held" ] || pass "$held"' ALRM
 PATH=/usr/bin:/bin:$PATH
 unset LD_PRELOAD LD_LIBRARY_PATH LD_AUDIT TAR_OPTIONS GZIP

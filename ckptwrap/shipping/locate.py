@@ -32,16 +32,16 @@ def program(name: str, environment: Mapping[str, str]) -> str:
 
 
 def with_libraries(
-    environment: Mapping[str, str], program: str, lib_dirs: Sequence[str] = ()
+    environment: Mapping[str, str], program: str | None, lib_dirs: Sequence[str] = ()
 ) -> dict[str, str]:
-    """The environment, with the folders that hold shipped libraries on the library path."""
+    """The environment, with `lib_dirs` and any libraries shipped with `program` on the path."""
     for folder in lib_dirs:
         if not os.path.isdir(folder):
             raise Refusal(
                 f"--lib-dir {folder} is not a folder; on a pool, transfer it with the job"
             )
-    staged = os.path.join(os.path.dirname(program), "lib")
-    folders = [*lib_dirs, *filter(_holds_libraries, (staged, "lib", os.curdir))]
+    shipped = (os.path.join(os.path.dirname(program), "lib"), "lib", os.curdir) if program else ()
+    folders = [*lib_dirs, *filter(_holds_libraries, shipped)]
     if not folders:
         return dict(environment)
     # The loader splits its path at : and ; and expands $, so those force a relative name.

@@ -25,10 +25,8 @@ class Deadline:
         measured = 2 * history.commit_seconds
         self._commit_seconds = measured if history.checkpoints else job_bytes / _ASSUMED_DISK_RATE
         if self._context.transport.on_eviction:
-            # The outputs travel beside the checkpoint. A timed restart has measured the latter.
-            checkpoint_bytes = max(checkpoint_bytes, job_bytes)
-            self._upload_seconds = (checkpoint_bytes + job_bytes) / _ASSUMED_UPLOAD_RATE
-            if history.restart_seconds:
+            self._upload_seconds = max(checkpoint_bytes, job_bytes) / _ASSUMED_UPLOAD_RATE
+            if history.restart_seconds:  # that has measured an upload
                 self._upload_seconds = min(self._upload_seconds, 4 * history.restart_seconds)
 
     def _seconds_left(self) -> float:

@@ -28,6 +28,7 @@ from ckptwrap.supervisor.workspace import remove
 
 _IMMINENT_SECONDS = 1.0
 _LEAST_PATIENCE_SECONDS = 5.0  # before a late save is reported
+_BULKY_BYTES = 16 << 20
 _LOADER_SECONDS = 2.0  # a failure this early may come from the loader
 
 
@@ -343,9 +344,13 @@ class Supervisor:
         elif evicted:
             for name in context.scheduler.inputs.intersection(spoiled):
                 remove(name)  # so that the original is sent again, and not this copy
+            if context.transport.on_eviction and context.scheduler.private:
+                for name, status in context.workspace.job_files().items():
+                    if status.st_size > _BULKY_BYTES and name not in step.baseline.present:
+                        remove(name)  # or it would be uploaded twice: the checkpoint restores it
         if context.transport.on_request or context.transport.on_eviction:
             saver.compact(for_upload=True)
-        self._mark_for_transfer()
+        context.scheduler.mark_for_transfer([context.checkpoint])
         if step.state != "resumable":
             say("told to leave with nothing saved yet; the job will start over")
             return NOTHING_SAVED

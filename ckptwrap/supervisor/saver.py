@@ -177,7 +177,9 @@ class Saver:
     def compact(self, for_upload: bool = False) -> None:
         tolerance = _DEAD_SPACE_IN_UPLOAD if for_upload else _DEAD_SPACE_WHILE_RUNNING
         with self._reporting_failure("reclaim space in the checkpoint"):
+            started = time.monotonic()
             if self._store.compact(tolerance):
+                self.history.commit_seconds += time.monotonic() - started
                 self.manifest.steps = self._store.manifest(self._store.header.newest).steps
 
     def record_finish(self) -> None:

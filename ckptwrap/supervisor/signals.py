@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
 
-_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT)
 
 
 class Signals:

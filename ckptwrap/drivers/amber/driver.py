@@ -160,8 +160,7 @@ class AmberDriver(Driver):
         if self._requested is None:
             return None
         answers = self._cut.step > self._requested
-        is_overdue = max(self.next_save_in(), time.monotonic() - self._asked_at) > 0.5
-        return self._offer(answers) if answers or (self._leaving and is_overdue) else None
+        return self._offer(answers) if answers or self._leaving else None
 
     def _offer(self, answers: bool) -> Snapshot | None:
         if self._cut.step == self._offered and not answers:
@@ -263,7 +262,9 @@ class AmberDriver(Driver):
         launch.mdout.finish()
         for stream in launch.streams.values():
             is_whole = stream is launch.mdout or stream.advance(last)
-            if not is_whole and not self._mdin.is_minimisation:
+            if not launch.offset:
+                stream.copy_rest()  # a run that was never resumed depends on no parsing of ours
+            elif not is_whole and not self._mdin.is_minimisation:
                 raise Refusal(f"Amber wrote too little of {stream.target}. Is the disk full?")
             stream.seal()
         for step, path in paths.items():

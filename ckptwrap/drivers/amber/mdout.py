@@ -157,13 +157,13 @@ class Mdout(Stream):
 
     def finish(self) -> None:
         """Copy the rest, after the launch has reached the last step."""
-        self._copy_rest(self._whole_run if self._offset else str)
+        self._edit_rest(self._whole_run if self._offset else str)
 
     def show_all(self) -> None:
         """Copy whatever a failed launch has left, for its error message."""
-        self._copy_rest(lambda text: renumber(text, self._offset))
+        self._edit_rest(lambda text: renumber(text, self._offset))
 
-    def _copy_rest(self, edit: Callable[[str], str]) -> None:
+    def _edit_rest(self, edit: Callable[[str], str]) -> None:
         self.advance(ALL)
         data = self._peek(self._taken, ALL)
         self._move(len(data), edit(self._plan.tidy(data.decode("latin-1"))).encode("latin-1"))

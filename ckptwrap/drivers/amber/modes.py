@@ -55,7 +55,8 @@ _HARMLESS = """
     intdiel inp vrand gamma_ln nrespa nrespai cut_inner ischeme therm_par tgtrmsd tgtmdfrc
     tgtfitmask tgtrmsmask mask_from_ref ifqnt lj1264 plj1264 fswitch lastrst lastist fcap isynctraj
     mdinfo_flush_interval mdout_flush_interval es_cutoff vdw_cutoff solvph ntcnstph ntrelax clambda
-    klambda scalpha scbeta nkija idistr sinrtau
+    klambda scalpha scbeta nkija idistr sinrtau ethreshd alphad ethreshp alphap scmask scmask1
+    scmask2 timask1 timask2 ips gbneckscale
 """
 _SAFE_GROUPS = ("cntrl", "ewald", "wt", "rst", "qmmm")
 _SAFE_WEIGHTS = """
@@ -74,7 +75,8 @@ def check(mdin: Mdin, command: Command) -> None:
         raise Unsupported(command.unsupported)
     if ".LES" in command.program:
         raise Unsupported("locally enhanced sampling")
-    for key, value in mdin.control.items():
+    # A mode's switch makes a better message than one of its parameters.
+    for key, value in sorted(mdin.control.items(), key=lambda item: item[0] not in _STATEFUL):
         mode, safe = _SAFE_VALUES.get(key, (_STATEFUL.get(key, "a setting it does not know"), (0,)))
         if value not in safe and key not in _HARMLESS.split():
             raise Unsupported(f"{mode} ({key}={value})")

@@ -5,9 +5,11 @@ from math import gcd, lcm
 from ckptwrap.drivers.amber import Unsupported, modes
 from ckptwrap.drivers.amber.command import Command
 from ckptwrap.drivers.amber.mdin import Mdin
+from ckptwrap.drivers.amber.simulation import FRAME_PERIODS
 
 OUTPUT_PERIODS = {"ntpr": 50, "ntwx": 0, "ntwv": 0, "ntwf": 0, "ntwe": 0}  # with their defaults
 _DENSEST_OUTPUT = 50  # steps; writing no more often than this costs next to nothing
+_MOST_DENSE_BYTES = 10**9  # of output that is denser than that
 _ATOM_STEPS_PER_CUT = 200_000  # so that writing a restart file stays far below 1 % of the work
 _GPU_STEPS_PER_CUT = 5000
 _SMALL_SYSTEM_ATOMS = 1000
@@ -36,7 +38,7 @@ def cut_interval(mdin: Mdin, command: Command, atoms: int) -> int:
         if 0 < period <= mdin.steps:
             if lcm(interval, period) <= most:
                 interval = lcm(interval, period)
-            while gcd(interval, period) < min(period, _DENSEST_OUTPUT):
+            while _is_too_dense(key, period, gcd(interval, period), mdin.steps, atoms):
                 interval *= _least_factor(period // gcd(interval, period))
                 required[key] = period
     if interval >= mdin.steps:
@@ -46,6 +48,13 @@ def cut_interval(mdin: Mdin, command: Command, atoms: int) -> int:
             "is slow, choose smaller, rounder numbers for those"
         )
     return interval
+
+
+def _is_too_dense(key: str, period: int, written: int, steps: int, atoms: int) -> bool:
+    """Whether a resumed launch would write far more records than are kept."""
+    record_bytes = 24 * atoms if key in FRAME_PERIODS.values() else 2000
+    is_bulky = key == "ntwr" or steps // written * record_bytes > _MOST_DENSE_BYTES
+    return is_bulky and written < min(period, _DENSEST_OUTPUT)
 
 
 def _physics(mdin: Mdin) -> dict[str, int]:

@@ -39,6 +39,10 @@ class Stream:
         """Copy what has been written up to `step`. True once nothing more can come up to there."""
         raise NotImplementedError
 
+    def copy_rest(self) -> None:
+        while data := self._peek(self._taken):
+            self._move(len(data), data)
+
     def seal(self) -> None:
         """Make the target a valid file as it stands."""
 
