@@ -147,7 +147,11 @@ class ProcessTree:
     def may_catch(self, number: int) -> bool:
         """Whether the program could turn this signal into an ordinary exit."""
         self.note_handlers()
-        return self.poll() is not None or bool(self._ever_caught >> (number - 1) & 1)
+        mask = self._ever_caught
+        if _signal_masks(self.pid).get(b"SigIgn:", 0) >> (number - 1) & 1:
+            for pid in self._members():  # it would outlive a child that gave up, and exit 0
+                mask |= _handled_signals(pid)
+        return self.poll() is not None or bool(mask >> (number - 1) & 1)
 
     def pause(self) -> None:
         """Quickly stop the process groups that are known."""
@@ -191,7 +195,7 @@ class ProcessTree:
     def paths_being_written(self) -> set[str]:
         return set(map(os.path.realpath, self._open_for_writing()))
 
-    def kill(self) -> None:
+    def close(self) -> None:
         """End every process, and wait until they are gone."""
         for child in (self.main, *self._helpers):
             child.kill_group()
@@ -255,13 +259,18 @@ def _waits_for_vfork(pid: int) -> bool:
         return False
 
 
-def _handled_signals(pid: int) -> int:
-    """The mask of the signals that a process catches, or blocks in order to wait for them."""
+def _signal_masks(pid: int) -> dict[bytes, int]:
     try:
         with open(f"/proc/{pid}/status", "rb") as file:
-            masks = dict(line.split() for line in file if line.startswith((b"SigCgt", b"SigBlk")))
+            lines = [line.split() for line in file if line.startswith((b"SigB", b"SigC", b"SigI"))]
     except (FileNotFoundError, ProcessLookupError):
-        return 0
-    blocked = int(masks[b"SigBlk:"], 16)
+        return {}
+    return {name: int(mask, 16) for name, mask in lines}
+
+
+def _handled_signals(pid: int) -> int:
+    """The mask of the signals that a process catches, or blocks in order to wait for them."""
+    masks = _signal_masks(pid)
+    blocked = masks.get(b"SigBlk:", 0)
     # Shells and libc block every signal for a moment around a fork, which is not waiting for one.
-    return int(masks[b"SigCgt:"], 16) | (blocked if blocked.bit_count() < 16 else 0)
+    return masks.get(b"SigCgt:", 0) | (blocked if blocked.bit_count() < 16 else 0)

@@ -174,3 +174,10 @@ def test_a_bulky_output_is_uploaded_once_inside_the_checkpoint(folder):
     assert (job / "big").read_bytes() == b"" and size(job.checkpoint) < 21e6
     job.complete()
     assert size(job / "big") == 20e6
+
+
+def test_an_unprotected_job_needs_no_lines_and_spools_no_partial_output(folder):
+    job = Sandboxed(folder, TransferOutput='"log"', SuccessCheckpointExitCode=None)
+    del job.words[2:4]
+    assert job.start().until(lambda: size(job / "log")).evict() == 143
+    assert (job / "log").read_text() == ""

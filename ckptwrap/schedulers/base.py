@@ -26,8 +26,8 @@ class Scheduler:
         self.inputs: set[str] = set()  # top-level names that the scheduler delivered
         self.outputs: list[str] = []  # names that the scheduler was told to bring home
 
-    def transport(self, checkpoint: str) -> Transport:
-        """Raises Refusal if no checkpoint could survive an eviction."""
+    def transport(self, checkpoint: str, is_needed: bool) -> Transport:
+        """Raises Refusal if a checkpoint is needed, and none could survive an eviction."""
         return Transport()
 
     def owns(self, name: str) -> bool:

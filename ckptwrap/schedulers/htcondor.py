@@ -59,7 +59,7 @@ class HTCondor(Scheduler):
             limit(self._job, "JobMaxVacateTime", math.inf),
         )
 
-    def transport(self, checkpoint: str) -> Transport:
+    def transport(self, checkpoint: str, is_needed: bool) -> Transport:
         name = os.path.relpath(os.path.realpath(checkpoint), self._sandbox)
         if not globs.is_inside(name):
             return Transport()  # on a shared file system
@@ -91,6 +91,8 @@ class HTCondor(Scheduler):
             on_eviction=evict_uploads and among_outputs and not redirected,
             outputs_travel_alone=evict_uploads and not among_outputs,
         )
+        if not is_needed:
+            return transport
         if not transport.on_request and not transport.on_eviction:
             raise Refusal(
                 f"no checkpoint could survive an eviction. The submit file needs:{missing}"

@@ -8,7 +8,7 @@ from ckptwrap import drivers, files, globs
 from ckptwrap.drivers.base import Job
 from ckptwrap.messages import Refusal
 from ckptwrap.options import CONFIG_FILE, Options
-from ckptwrap.schedulers.base import Scheduler, Transport
+from ckptwrap.schedulers.base import Scheduler
 from ckptwrap.supervisor import identity
 from ckptwrap.supervisor.program import Program
 from ckptwrap.supervisor.workspace import Workspace
@@ -34,7 +34,7 @@ class Context:
         self.program = Program(argv[0], options.lib_dir, environment)
         self.driver = drivers.select(Job(argv, options, self.scratch, self.is_reserved))
         self.is_protected = not self.driver.unprotected_reason
-        self.transport = scheduler.transport(self.checkpoint) if self.is_protected else Transport()
+        self.transport = scheduler.transport(self.checkpoint, self.is_protected)
         self.arguments = identity.arguments(argv)
 
         self.overwrites = set(map(globs.relative, self.driver.overwrites))

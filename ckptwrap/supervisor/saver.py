@@ -47,6 +47,17 @@ class Saver:
     def history(self) -> History:
         return self.manifest.history
 
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self._store.size
+
+    def spoiled_inputs(self) -> list[str]:
+        """Inputs that changed after the last commit, and of which the checkpoint has no copy."""
+        step = self.manifest.step
+        held = {entry.name for entry in (*step.files, *step.baseline.originals)}.union(step.removed)
+        touched = self._context.workspace.touched()
+        return [name for name in touched if name not in held and step.baseline.present.get(name)]
+
     def saved_snapshot(self) -> Snapshot | None:
         step = self.manifest.step
         if step.state != "resumable":

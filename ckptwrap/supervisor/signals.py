@@ -43,3 +43,8 @@ class Signals:
         select.select([self._wakeup, *descriptors], [], [], max(0.0, min(seconds, 3600.0)))
         with suppress(BlockingIOError):
             os.read(self._wakeup, 4096)
+
+    def await_eviction(self, seconds: float) -> None:
+        give_up = time.monotonic() + seconds
+        while not self.eviction and time.monotonic() < give_up:
+            self.wait(give_up - time.monotonic())

@@ -1,0 +1,192 @@
+"""The state machine of one launch: when to ask for a save, when to commit, and when to leave."""
+
+import enum
+import math
+import random
+import time
+
+from ckptwrap.drivers.base import Snapshot
+from ckptwrap.messages import say
+from ckptwrap.processes import ProcessTree
+from ckptwrap.supervisor.context import Context
+from ckptwrap.supervisor.deadline import Deadline
+from ckptwrap.supervisor.saver import Saver
+from ckptwrap.supervisor.signals import Signals
+from ckptwrap.supervisor.timer import auto_interval
+
+_IMMINENT_SECONDS = 1.0
+_LEAST_PATIENCE_SECONDS = 5.0  # before a late save is reported
+_CHANCE = random.Random()
+
+
+class State(enum.Enum):
+    WORKING = enum.auto()
+    SAVING = enum.auto()  # a save is requested, and the program works on until it comes
+    LINGERING = enum.auto()  # it is committed, and the program may be about to exit by itself
+    ENDED = enum.auto()  # the program has exited
+    LEAVING = enum.auto()  # ckptwrap will end the program, and exit with the work unfinished
+
+
+_NEXT_STATES = {
+    State.WORKING: {State.SAVING, State.ENDED},
+    State.SAVING: {State.WORKING, State.LINGERING, State.LEAVING, State.ENDED},
+    State.LINGERING: {State.WORKING, State.LEAVING, State.ENDED},
+}
+
+
+class Supervision:
+    def __init__(
+        self,
+        context: Context,
+        saver: Saver,
+        signals: Signals,
+        deadline: Deadline,
+        tree: ProcessTree,
+        hold_off: float,
+    ) -> None:
+        """The timer does not ring in the first `hold_off` seconds."""
+        self._context = context
+        self._driver = context.driver
+        self._saver = saver
+        self._signals = signals
+        self._deadline = deadline
+        self._tree = tree
+        self._state, self._entered = State.WORKING, time.monotonic()
+        self._linger = 0.0
+        self._compaction_due = False
+        self.maybe_signalled: bool | None = None  # known once an eviction has begun
+        self.saved_at = time.time()
+        self._set_timer(at_least=hold_off)
+
+    def _enter(self, state: State) -> None:
+        assert state in _NEXT_STATES[self._state], f"{self._state} cannot become {state}"
+        self._state, self._entered = state, time.monotonic()
+
+    def _back_to_work(self) -> None:
+        self._enter(State.WORKING)
+        self._driver.withdraw_request()
+        self._set_timer()
+
+    def _set_timer(self, at_least: float = 0.0) -> None:
+        self._complained = False
+        every = self._context.options.every or auto_interval(self._saver.history, _CHANCE)
+        self._interval = max(every, at_least) if self._context.is_protected else math.inf
+
+    def follow(self) -> int | None:
+        """Returns the program's status when it ends, or None when it is time to leave."""
+        signals, driver, tree = self._signals, self._driver, self._tree
+        tree.thaw()
+        while True:
+            if signals.eviction and self.maybe_signalled is None:
+                self._begin_eviction(signals.eviction)
+            if (status := tree.poll()) is not None:
+                self._enter(State.ENDED)
+                return status
+            tree.note_handlers()
+            while signals.to_pass_on:
+                tree.send(signals.to_pass_on.pop(0))
+            if self._state is State.WORKING and self._time_in_state() >= self._interval:
+                self._enter(State.SAVING)
+                driver.request_save(None)
+            self._collect()
+            if self._state is State.LEAVING:
+                return None
+            driver.release()
+            if self._state is State.WORKING and not self._saver.staged:
+                self._compact_if_due()
+            descriptors, seconds = driver.wake_on()
+            signals.wait(min(seconds, self._time_to_next_duty()), descriptors)
+
+    def _time_in_state(self) -> float:
+        return time.monotonic() - self._entered
+
+    def _begin_eviction(self, number: int) -> None:
+        self.maybe_signalled = self._tree.may_catch(number)
+        self._deadline.plan(self._saver.history, self._saver.checkpoint_bytes)
+        if self._state is State.WORKING:
+            self._enter(State.SAVING)
+        if self._state is State.SAVING:
+            self._driver.request_save(number)
+
+    def _time_to_next_duty(self) -> float:
+        if self._state is State.WORKING:
+            return self._interval - self._time_in_state()
+        if self._state is State.LINGERING:
+            return min(self._linger - self._time_in_state(), self._deadline.seconds_to_wait())
+        return min(0.25 if self._signals.eviction else 1.0, self._deadline.seconds_to_wait())
+
+    def _collect(self) -> None:
+        """Take what the driver has to offer, and move to the state that follows from it."""
+        saver = self._saver
+        try:
+            snapshot = self._driver.poll()
+        except OSError as error:
+            saver.report_failure("save", error)
+            snapshot = None
+        if self._state is State.WORKING and snapshot:
+            saver.stage(snapshot)
+        elif self._state is State.SAVING:
+            self._pursue_save(snapshot)
+        if self._state is State.SAVING:
+            self._keep_waiting()
+        elif self._state is State.LINGERING and (
+            self._time_in_state() >= self._linger or self._deadline.is_near()
+        ):
+            self._leave_if_possible()
+
+    def _pursue_save(self, snapshot: Snapshot | None) -> None:
+        saver = self._saver
+        if snapshot and snapshot.provisional:
+            self._commit_if_sound()  # staging would overwrite it with one that may not hold
+            if self._state is not State.SAVING:
+                return
+        if snapshot and not saver.stage(snapshot) and snapshot.answers:
+            self._after_save(None)
+        elif saver.staged and (
+            saver.staged.snapshot.answers
+            or self._signals.eviction
+            or self._driver.next_save_in() > _IMMINENT_SECONDS
+        ):
+            self._commit_if_sound()
+
+    def _commit_if_sound(self) -> None:
+        staged = self._saver.staged
+        if staged and not staged.snapshot.provisional:
+            self.saved_at = time.time()
+            committed = self._saver.commit()
+            self._compaction_due = True
+            if staged.snapshot.answers:
+                self._after_save(staged.snapshot if committed else None)
+
+    def _after_save(self, committed: Snapshot | None) -> None:
+        if self._signals.eviction or (committed and self._context.transport.on_request):
+            self._linger = committed.linger if committed else 0.0
+            self._enter(State.LINGERING)
+        else:
+            self._back_to_work()
+
+    def _leave_if_possible(self) -> None:
+        self._tree.pause()
+        if not self._signals.eviction and self._saver.spoiled_inputs():
+            self._back_to_work()  # a restart here could not undo that; the next save will hold it
+            self._tree.thaw()
+        else:
+            self._enter(State.LEAVING)
+
+    def _keep_waiting(self) -> None:
+        if self.maybe_signalled is not None:  # the eviction has been passed on to the driver
+            gives_up = self._driver.next_save_in() >= self._deadline.seconds_to_wait()
+            is_late = gives_up
+        else:
+            gives_up = False
+            is_late = self._time_in_state() > max(self._interval, _LEAST_PATIENCE_SECONDS)
+        if is_late and not self._complained and (obstacle := self._driver.obstacle()):
+            self._complained = True
+            say(f"no new checkpoint: {obstacle}")
+        if gives_up:
+            self._enter(State.LEAVING)
+
+    def _compact_if_due(self) -> None:
+        if self._compaction_due:
+            self._compaction_due = False
+            self._saver.compact()
