@@ -89,7 +89,7 @@ class ProcessTree:
         self.pid = self.main.pid
         self.groups = {self.pid}
         self._known = [self.pid]
-        self._held = True
+        self._held = self._is_frozen = True
         self._ever_caught = 0
 
     def start_helper(self, command: str) -> Child:
@@ -127,13 +127,26 @@ class ProcessTree:
                     members.append(process.pid)
         return members
 
+    def _current(self) -> list[int]:
+        return self._known if self._is_frozen else self._members()
+
     def send(self, number: int) -> None:
         """Signal the program's own process group."""
         _signal_all([-self.pid], number)
 
+    def _catchers(self, number: int) -> set[int]:
+        masks = {pid: _handled_signals(pid) for pid in self._current()}
+        catchers = {pid for pid, mask in masks.items() if mask >> (number - 1) & 1}
+        # With a trap on EXIT, bash catches every fatal signal, only to die of it.
+        choosy = {pid for pid in catchers if not masks[pid] >> (signal.SIGVTALRM - 1) & 1}
+        return choosy or catchers
+
+    def has_catcher(self, number: int) -> bool:
+        return bool(self._catchers(number))
+
     def send_to_catchers(self, number: int) -> bool:
         """Signal the topmost processes that handle the signal. False if none does yet."""
-        catchers = {pid for pid in self._members() if _handled_signals(pid) >> (number - 1) & 1}
+        catchers = self._catchers(number)
         for pid in catchers:
             with suppress(psutil.Error):
                 if catchers.isdisjoint(parent.pid for parent in psutil.Process(pid).parents()):
@@ -167,19 +180,19 @@ class ProcessTree:
             _signal_all(newcomers, signal.SIGSTOP)
             _await_stop(newcomers)
             stopped |= newcomers
-        self._known = sorted(stopped)
+        self._known, self._is_frozen = sorted(stopped), True
         fields = [each for pid in stopped if (each := _stat(f"/proc/{pid}"))]
         self.groups = {self.pid, *(int(each[2]) for each in fields)}
         return not any(each[0] == "Z" and int(each[_EXIT_CODE_FIELD]) for each in fields)
 
     def thaw(self) -> None:
         if self._held:
-            self._held = False
+            self._held = self._is_frozen = False
             _signal_all((-group for group in self.groups), signal.SIGCONT)
 
     def _open_for_writing(self) -> Iterator[str]:
         # psutil goes by paths, which mislead or are forbidden inside containers and chroots.
-        for pid in self._known if self._held else self._members():
+        for pid in self._current():
             with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
                 for descriptor in descriptors:
                     with suppress(OSError):
@@ -187,29 +200,49 @@ class ProcessTree:
                         if is_writable and descriptor.is_file():
                             yield descriptor.path
 
-    def writing(self, names: Iterable[str]) -> set[str]:
+    def writing(self, names: Iterable[str], only_appending: bool = False) -> set[str]:
         """Those of the files that some process has open for writing."""
-        open_files = set(map(_inode, self._open_for_writing())) - {None}
+        descriptors = list(self._open_for_writing())
+        open_files = set(map(_inode, descriptors)) - {None}
+        if only_appending:
+            open_files -= {_inode(each) for each in descriptors if not _is_appending(each)}
         return {name for name in names if _inode(name) in open_files}
 
     def paths_being_written(self) -> set[str]:
         return set(map(os.path.realpath, self._open_for_writing()))
 
+    def is_draining(self) -> bool:
+        """Whether a process that reads from a pipe, such as the gzip in >(gzip), is still busy."""
+        own_input = _inode("/proc/self/fd/0")
+        for pid in self._members():
+            with suppress(OSError):
+                source = f"/proc/{pid}/fd/0"
+                is_fed = stat.S_ISFIFO(os.stat(source).st_mode) and _inode(source) != own_input
+                if is_fed and set(_thread_states(pid)) & set("RD"):
+                    return True
+        return False
+
     def close(self) -> None:
         """End every process, and wait until they are gone."""
         for child in (self.main, *self._helpers):
             child.kill_group()
-        while self._has_children():
+        while self.has_survivors():
             _signal_all((each.pid for each in psutil.Process().children(True)), signal.SIGKILL)
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
 
-    def _has_children(self) -> bool:
+    def has_survivors(self) -> bool:
         self.poll()
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
             return False
         return True
+
+
+def _is_appending(descriptor: str) -> bool:
+    with suppress(OSError), open(descriptor.replace("/fd/", "/fdinfo/")) as facts:
+        return any(int(x.split()[1], 8) & os.O_APPEND for x in facts if x.startswith("flags:"))
+    return False
 
 
 def _inode(path: str) -> tuple[int, int] | None:

@@ -48,6 +48,9 @@ def until_progress(job, lines=3):
         ("ranks", 70, ["state*"]),
         ("numbered", 500, ["state*"]),
         ("pruned", 500, ["state*"]),
+        ("pointer", 500, ["state*"]),
+        ("copied", 500, ["state*"]),
+        ("linked", 500, ["state*"]),
         ("folder", 200, ["state"]),
     ],
 )
@@ -81,6 +84,7 @@ def test_a_half_written_file_that_an_aborting_program_closes_is_not_taken(folder
         (["--signal", "SIGUSR1"], ["usr1", "exits", "badly", "buffered"]),
         (["--signal", "TERM"], ["term", "exits", "buffered"]),
         (["--hook", "touch please"], ["file"]),
+        (["--hook", "touch please"], ["file", "exits"]),
         (["--hook", "kill -USR1 $CKPTWRAP_PID"], ["usr1"]),
     ],
 )
@@ -103,6 +107,65 @@ def open_files(job):
         return []
 
 
+def test_a_same_size_rewrite_that_is_aborted_is_not_taken(folder):
+    job = saver(
+        folder, ["--state", "state", "--every", "0.05s"], "slow", 150, "aborts", "same-size"
+    )
+    for _ in range(6):
+        job.start().until_saved().until(lambda: len(set((job / "state").read_text().split())) > 1)
+        assert job.evict(everyone=True) == 85, job.stderr
+    job.finish()
+    assert_complete(job, 150)
+
+
+def test_a_crash_in_mid_save_leaves_the_save_before(folder):
+    text = "[ -f state ] && exit; for n in 1 2 3 torn; do echo $n > state; done; exit 1"
+    job = script(folder, ["--state", "state"], text)
+    assert job.run() == 1
+    job.finish()
+    assert (job / "state").read_text() in ("1\n", "2\n", "3\n")
+
+
+def test_a_program_that_takes_turns_between_two_files_is_asked_twice(folder):
+    options = ["--state", "state.a", "--state", "state.b", "--signal", "USR1"]
+    job = saver(folder, options, "turns", 800, "usr1")
+    assert until_progress(job.start()).evict() == 85, job.stderr
+    job.move().finish()
+    assert_complete(job, 800)
+
+
+def test_the_request_signal_sent_to_ckptwrap_is_a_request(folder):
+    job = saver(folder, ["--state", "state", "--signal", "USR1"], "plain", 300, "usr1", "exits")
+    until_progress(job.start()).process.send_signal(signal.SIGUSR1)
+    assert job.wait() == 0
+    assert_complete(job, 300)
+
+
+def test_a_long_ending_with_a_last_save_is_reached(folder):
+    options = ["--state", "state", "--signal", "USR1", "--every", "0.3s"]
+    job = saver(folder, options, "plain", 20, "usr1", "long-end")
+    job.finish()
+    assert_complete(job, 20)
+
+
+def test_a_program_is_not_relaunched_on_a_pipe_that_it_has_read(folder):
+    job = saver(
+        folder,
+        ["--state", "state", "--signal", "USR1", "--every", "0.1s"],
+        "plain",
+        900,
+        "usr1",
+        "exits",
+    )
+    result = ckptwrap(*job.words[1:], cwd=folder, input="settings")
+    assert result.returncode == 85 and "stdin is a pipe" in result.stderr
+
+
+def test_a_program_that_saves_on_sigterm_is_told_how(folder):
+    job = saver(folder, ["--state", "state", "--grace", "0.5"], "plain", 9000, "term")
+    assert until_progress(job.start()).evict() == 143 and "--signal TERM" in job.stderr
+
+
 def test_the_signal_waits_until_the_program_can_handle_it(folder):
     options = ["--state", "state", "--signal", "USR1", "--every", "0.01s"]
     job = saver(folder, options, "plain", 400, "usr1", "late-handler")
@@ -113,7 +176,8 @@ def test_the_signal_waits_until_the_program_can_handle_it(folder):
 
 def test_the_signal_reaches_a_program_under_a_shell_in_another_process_group(folder):
     command = f"timeout 100 {sys.executable} {PROGRAMS / 'saver.py'} plain 400 usr1; exit $?"
-    job = script(folder, [*OUTPUTS, "--state", "state", "--signal", "USR1"], command)
+    options = [*OUTPUTS, "--state", "state", "--signal", "USR1"]
+    job = Job(folder, *options, "--", "bash", "-c", f"trap 'true' EXIT; {command}")
     assert until_progress(job.start()).evict() == 85, job.stderr
     job.move().finish()
     assert_complete(job, 400)

@@ -2,9 +2,10 @@
 
 import os
 import signal
+import sys
 
 import pytest
-from harness import Job, size
+from harness import PROGRAMS, Job, size
 
 from ckptwrap.schedulers.htcondor import HTCondor
 
@@ -181,3 +182,10 @@ def test_an_unprotected_job_needs_no_lines_and_spools_no_partial_output(folder):
     del job.words[2:4]
     assert job.start().until(lambda: size(job / "log")).evict() == 143
     assert (job / "log").read_text() == ""
+
+
+def test_a_program_that_loads_for_longer_than_the_interval_still_gets_on(folder):
+    work = f"#!/bin/sh\nexec {sys.executable} {PROGRAMS / 'saver.py'} plain 100 usr1 slow-start"
+    job = Sandboxed(folder, "--signal", "USR1", "--every", "0.3s", work=work)
+    assert 0 in (job.run() for _ in range(6))
+    assert (job / "log").read_text().split() == list(map(str, range(1, 101)))

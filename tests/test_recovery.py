@@ -189,13 +189,13 @@ def test_a_finished_job_leaves_a_small_record_and_its_results_are_never_undone(f
 def test_links_folders_modes_and_odd_names_come_back(folder):
     text = """
         [ -f state ] && exit
-        mkdir -p out/empty; echo 1 > "out/$1"; chmod 750 "out/$1"; ln -s "$1" out/latest
+        mkdir -p -m 700 out/empty; echo 1 > "out/$1"; chmod 750 "out/$1"; ln -s "$1" out/latest
         echo 1 > state; exit 85"""
     name = "a b,$'caf\udce9"
     job = Job(folder, "--state", "state", "--output", "out", "--", "sh", "-c", text, "sh", name)
     assert job.run() == 85
     job.move().finish()
-    assert (job / "out/empty").is_dir() and os.readlink(job / "out/latest") == name
+    assert (job / "out/empty").stat().st_mode == 0o40700 and os.readlink(job / "out/latest") == name
     assert (job / "out" / name).stat().st_mode & 0o777 == 0o750
 
 

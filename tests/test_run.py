@@ -191,3 +191,15 @@ def test_a_terminal_can_be_read_and_ctrl_c_saves(folder):
     assert job.status()["files"] == {"state": 6}
     os.close(controller)
     os.close(terminal)
+
+
+def test_output_that_is_piped_onward_is_not_cut_off(folder):
+    text = "exec > >(sort -rn > sorted); seq 2000000"
+    assert ckptwrap("run", "--", "bash", "-c", text, cwd=folder).returncode == 0
+    assert (folder / "sorted").read_text().endswith("\n2\n1\n")
+
+
+def test_a_file_that_is_no_checkpoint_is_left_alone(folder):
+    (folder / "notes.txt").write_text("mine")
+    result = ckptwrap("run", "--checkpoint", "notes.txt", "--", "true", cwd=folder)
+    assert result.returncode == 125 and (folder / "notes.txt").read_text() == "mine"

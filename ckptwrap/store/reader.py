@@ -30,6 +30,10 @@ class Reader:
     def size(self) -> int:
         return os.fstat(self._descriptor).st_size
 
+    def has_magic(self) -> bool:
+        starts = (os.pread(self._descriptor, len(layout.MAGIC), at) for at in layout.HEADER_OFFSETS)
+        return layout.MAGIC in starts
+
     def read(self, extent: Extent, most: int = layout.CHUNK_BYTES) -> bytes:
         offset, length, expected = extent
         if length > most or offset + length > self.size:

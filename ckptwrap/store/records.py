@@ -16,6 +16,7 @@ class Entry(Struct, omit_defaults=True):
     name: str
     kind: Literal["file", "link", "folder"] = "file"
     mode: int = 0o600
+    modified: int = 0  # nanoseconds since 1970; programs find their newest save by it
     target: str = ""
     extents: list[Extent] = []
 
@@ -80,6 +81,7 @@ class History(Struct):
     run_seconds: float = 0.0
     commit_seconds: float = 0.0
     restart_seconds: float = 0.0
+    hold_off: float = 0.0  # seconds of the next launch in which a timed request would be futile
     ending: Ending | None = None
     events: list[tuple[float, str]] = []
 

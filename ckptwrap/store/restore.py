@@ -1,9 +1,10 @@
 """Turning entries back into files."""
 
 import os
-import stat
+import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import cache
 
 from ckptwrap import files
 from ckptwrap.messages import Refusal, some
@@ -20,34 +21,56 @@ def restore(reader: Reader, entries: Iterable[Entry], locate: Callable[[str], st
     Only the chunks that differ are written. It is not atomic, but it can be repeated after a crash.
     """
     ordered = sorted(entries, key=lambda entry: _ORDER[entry.kind])
-    paths = [locate(entry.name) for entry in ordered]
-    for entry, path in zip(ordered, paths, strict=True):
+    placed = [(entry, locate(entry.name)) for entry in ordered]
+    folders = [(entry, path) for entry, path in placed if entry.kind == "folder"]
+    for entry, path in placed:
         os.makedirs(path if entry.kind == "folder" else os.path.dirname(path) or ".", exist_ok=True)
-    for entry, path in zip(ordered, paths, strict=True):
+    for _, path in folders:
+        if not os.access(path, os.W_OK | os.X_OK):
+            os.chmod(path, 0o700)
+    # If this machine's clock is behind, what the program writes next must still be the newest.
+    skew = max(max((entry.modified for entry in ordered), default=0) - time.time_ns(), 0)
+    for entry, path in placed:
         if entry.kind == "file":
-            _restore_file(reader, entry, path)
+            _restore_content(reader, entry, path)
+            _restore_attributes(path, entry.mode, entry.modified and entry.modified - skew)
         elif entry.kind == "link":
             with suppress(FileNotFoundError):
                 os.unlink(path)
             os.symlink(entry.target, path)
+    for entry, path in reversed(folders):
+        _restore_attributes(path, entry.mode, 0)
 
 
-def _restore_file(reader: Reader, entry: Entry, path: str) -> None:
-    if os.path.exists(path) and not os.access(path, os.W_OK):
-        os.chmod(path, 0o600)
-    with files.opened(path, os.O_RDWR | os.O_CREAT, 0o600) as target:
-        before = os.fstat(target)
+def _restore_content(reader: Reader, entry: Entry, path: str) -> None:
+    """A file that is right already is only read."""
+    with ExitStack() as stack:
+        present = stack.enter_context(files.opened(path, os.O_RDONLY | os.O_CREAT, 0o600))
+
+        @cache
+        def target() -> int:
+            if not os.access(path, os.W_OK):
+                os.chmod(path, 0o600)
+            return stack.enter_context(files.opened(path, os.O_WRONLY))
+
         offset = 0
         for extent in entry.extents:
             _, length, checksum = extent
-            present = os.pread(target, min(length, layout.CHUNK_BYTES), offset)
-            if len(present) != length or layout.checksum(present) != checksum:
-                files.write_at(target, reader.read(extent), offset)
+            data = os.pread(present, min(length, layout.CHUNK_BYTES), offset)
+            if len(data) != length or layout.checksum(data) != checksum:
+                files.write_at(target(), reader.read(extent), offset)
             offset += length
-        if before.st_size > offset:
-            os.ftruncate(target, offset)
-        if stat.S_IMODE(before.st_mode) != entry.mode & 0o777:
-            os.fchmod(target, entry.mode & 0o777)
+        if os.fstat(present).st_size > offset:
+            os.ftruncate(target(), offset)
+
+
+def _restore_attributes(path: str, mode: int, modified: int) -> None:
+    status = os.stat(path)
+    with suppress(PermissionError):  # it is someone else's, which the job may write but not own
+        if status.st_mode & 0o777 != mode & 0o777:
+            os.chmod(path, mode & 0o777)
+        if modified and status.st_mtime_ns != modified:
+            os.utime(path, ns=(status.st_atime_ns, modified))
 
 
 def extract(reader: Reader, folder: str) -> list[str]:

@@ -49,7 +49,7 @@ class Writer(Reader):
     ) -> Entry:
         """Store the first `size` bytes of a file, sharing the chunks that `earlier` still matches.
 
-        If the file is `append_only`, the part after its head that `earlier` holds is not read.
+        If the file is `append_only`, only the two ends of what `earlier` holds are read.
         """
         with files.opened(name) as source:
             status = os.fstat(source)
@@ -61,8 +61,14 @@ class Writer(Reader):
                     raise OSError(errno.EIO, "it shrank while it was being saved", name)
                 return data
 
+            if append_only and earlier and earlier.extents:
+                _, length, checksum = earlier.extents[-1]
+                append_only = earlier.size <= size and (
+                    layout.checksum(read(earlier.size - length, length)) == checksum
+                )
             extents = self._put(read, size, earlier, append_only)
-        return Entry(name, mode=stat.S_IMODE(status.st_mode), extents=extents)
+        mode = stat.S_IMODE(status.st_mode)
+        return Entry(name, mode=mode, modified=status.st_mtime_ns, extents=extents)
 
     def put_bytes(self, name: str, data: bytes, earlier: Entry | None) -> Entry:
         extents = self._put(lambda at, length: data[at : at + length], len(data), earlier, False)
@@ -105,6 +111,10 @@ class Writer(Reader):
     def may_reuse(self) -> bool:
         """False from the discovery of damage until a commit has written everything anew."""
         return self._may_reuse
+
+    @property
+    def uncommitted(self) -> int:
+        return self._end - self._committed_end
 
     def discard(self) -> None:
         """Give back the space of everything put since the last commit."""

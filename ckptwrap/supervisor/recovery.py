@@ -150,6 +150,8 @@ class Recovery:
     def _start_over_blind(self) -> Manifest:
         """No manifest can be read: only the headers, if they survive, say what is safe."""
         store, flags = self._store, self._store.header.flags
+        if not store.has_magic() and not store.path.endswith(".ckpt"):
+            raise Refusal(f"{store.path} is not a checkpoint. Give --checkpoint a new name")
         self._scheduler.remove_stand_ins()
         known_inputs = {*self._scheduler.inputs, *self._context.overwrites}
         known_inputs |= {n for n in self._context.inputs if not self._workspace.is_declared(n)}

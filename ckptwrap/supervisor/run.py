@@ -1,10 +1,8 @@
 """The life of one run: recover, launch the program as often as it takes, and exit."""
 
-import fcntl
 import os
 import shutil
 import stat
-import termios
 import time
 from contextlib import closing, suppress
 
@@ -12,6 +10,7 @@ from ckptwrap import schedulers
 from ckptwrap.drivers.base import Exit, Running, Verdict
 from ckptwrap.messages import NOT_FOUND, NOTHING_SAVED, SAVED, Refusal, say
 from ckptwrap.options import Options
+from ckptwrap.processes import ProcessTree
 from ckptwrap.store.writer import Writer
 from ckptwrap.supervisor.context import Context, checkpoint_path
 from ckptwrap.supervisor.deadline import Deadline
@@ -22,6 +21,8 @@ from ckptwrap.supervisor.signals import Signals
 from ckptwrap.supervisor.supervision import Supervision
 from ckptwrap.supervisor.workspace import remove
 
+_IDLE_SECONDS = 0.2
+_MOST_DRAIN_SECONDS = 600.0
 _BULKY_BYTES = 16 << 20
 _LOADER_SECONDS = 2.0  # a failure this early may come from the loader
 
@@ -56,14 +57,12 @@ class Supervisor:
         self._signals = signals
         self._deadline = deadline
         self._recovery = Recovery(context, store)
-        self._hold_off = 0.0  # no timed request for this long after a launch
 
     def run(self) -> int:
         stdin_offset = os.lseek(0, 0, os.SEEK_CUR) if is_regular_file(0) else None
-        is_fed = _is_fed_by_pipe()
         while (status := self._attempt()) is None:
-            if is_fed or _is_fed_by_pipe():
-                say("the program must start again, but its input came through a pipe")
+            if _is_fed_by_pipe():
+                say("the program must start again, but stdin is a pipe. Run the same command again")
                 return self._leave(time.time())
             if stdin_offset is not None:
                 os.lseek(0, stdin_offset, os.SEEK_SET)
@@ -105,18 +104,17 @@ class Supervisor:
 
     def _launch(self) -> int | None:
         context, driver, saver = self._context, self._driver, self._saver
-        commits, launched = saver.history.checkpoints, time.monotonic()
+        launched = time.monotonic()
         launch = driver.prepare(saver.saved_snapshot())
         with closing(driver), closing(context.program.start(launch)) as tree:
             driver.attach(Running(tree, context.workspace.signatures, self._deadline.is_near))
-            supervision = Supervision(
-                context, saver, self._signals, self._deadline, tree, self._hold_off
-            )
+            supervision = Supervision(context, saver, self._signals, self._deadline, tree)
             status = supervision.follow()
             duration = time.monotonic() - launched
             if tree.main.error:
                 context.program.refuse(tree.main.error)
             if status is not None:
+                self._let_pipes_drain(tree)
                 verdict = self._judge(status, duration, supervision.maybe_signalled)
 
         if status is None:
@@ -127,13 +125,24 @@ class Supervisor:
             return 0
         if verdict is Verdict.FAILED:
             return self._pass_on_failure(status, duration)
-        progressed = saver.history.checkpoints > commits
-        if self._signals.eviction or (progressed and context.transport.on_request):
+        if self._signals.eviction or (saver.has_progressed and context.transport.on_request):
             return self._leave(time.time())
         # If that was the real end, doubted only because of a request, the next launch reaches it.
-        self._hold_off = 0.0 if progressed else 2 * duration
+        if not saver.has_progressed:
+            saver.history.hold_off = 2 * duration
         saver.record_ending("restart", time.time())
         return None
+
+    def _let_pipes_drain(self, tree: ProcessTree) -> None:
+        """What the program piped its output to may still be writing it out."""
+        busy_at = time.monotonic()
+        give_up = busy_at + _MOST_DRAIN_SECONDS
+        while tree.has_survivors() and not self._deadline.is_near():
+            now = time.monotonic()
+            busy_at = now if tree.is_draining() else busy_at
+            if now > min(busy_at + _IDLE_SECONDS, give_up):
+                break
+            self._signals.wait(0.02)
 
     def _judge(self, status: int, duration: float, maybe_signalled: bool | None) -> Verdict:
         """Ask the driver what the exit means, and commit the last save of unfinished work."""
@@ -147,7 +156,7 @@ class Supervisor:
         if verdict is not Verdict.FINISHED:
             if snapshot and not snapshot.provisional:
                 saver.stage(snapshot)
-            if saver.staged and not saver.staged.snapshot.provisional:
+            if saver.sound:
                 saver.commit()
         return verdict
 
@@ -196,7 +205,4 @@ class Supervisor:
 
 
 def _is_fed_by_pipe() -> bool:
-    with suppress(OSError):
-        if stat.S_ISFIFO(os.fstat(0).st_mode):
-            return any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
-    return False
+    return stat.S_IFMT(os.fstat(0).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK)

@@ -20,6 +20,9 @@ from ckptwrap.supervisor.context import Context
 _CLOCK_TICK_NS = 2 * 10**9  # a file this fresh could change again and keep its time stamp
 _DEAD_SPACE_WHILE_RUNNING = 1.0  # as a share of the live data
 _DEAD_SPACE_IN_UPLOAD = 0.1
+_MOST_STAGED_BYTES = 64 << 20
+
+Signatures = dict[str, files.Signature]
 
 
 class Staged(NamedTuple):
@@ -27,7 +30,7 @@ class Staged(NamedTuple):
 
     snapshot: Snapshot
     step: Step
-    signatures: dict[str, files.Signature]
+    signatures: Signatures
     seconds: float
 
 
@@ -38,14 +41,20 @@ class Saver:
         self._context = context
         self._store = store
         self.manifest = manifest
-        self.staged: Staged | None = None
-        self._signatures: dict[str, files.Signature] = {}  # of the files as committed
+        self._staged: list[Staged] = []  # at most a sound one, and a provisional one after it
+        self.has_progressed = False
+        self._signatures: Signatures = {}  # of the files as committed
         self._counted_until = time.monotonic()
         self._last_failure = ""
 
     @property
     def history(self) -> History:
         return self.manifest.history
+
+    @property
+    def sound(self) -> Staged | None:
+        """The newest staged snapshot that the driver vouches for."""
+        return next((x for x in reversed(self._staged) if not x.snapshot.provisional), None)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -70,8 +79,7 @@ class Saver:
         try:
             yield
         except OSError as error:
-            self.staged = None
-            self._store.discard()
+            self._unstage()
             self.report_failure(what, error)
 
     def report_failure(self, what: str, error: OSError) -> None:
@@ -80,15 +88,24 @@ class Saver:
             self._last_failure = message
             say(message)
 
-    def stage(self, snapshot: Snapshot) -> bool:
-        self.staged = None
+    def _unstage(self) -> None:
+        self._staged = []
         self._store.discard()
+
+    def stage(self, snapshot: Snapshot) -> bool:
+        if snapshot.provisional and self.sound and self._store.uncommitted > _MOST_STAGED_BYTES:
+            self.commit()  # it must be kept, and only a commit lets dead space be reclaimed
+        if snapshot.provisional and self.sound:
+            self._staged = [self.sound]
+        else:
+            self._unstage()
         started = time.monotonic()
         with self._reporting_failure("save"):
-            old, workspace = self.manifest.step, self._context.workspace
-            entries, signatures = self._put_files(snapshot)
+            old = self._staged[0].step if self._staged else self.manifest.step
+            entries, signatures = self._put_files(snapshot, old)
             earlier = {entry.name: entry for entry in old.buffers}
-            gone = {*old.removed, *workspace.touched(), *(entry.name for entry in old.files)}
+            touched = self._context.workspace.touched()
+            gone = {*old.removed, *touched, *(entry.name for entry in old.files)}
             step = replace(
                 old,
                 state="resumable",
@@ -102,11 +119,12 @@ class Saver:
                 ],
                 stdout_bytes=self._context.stdout_bytes() or 0,
             )
-            self.staged = Staged(snapshot, step, signatures, time.monotonic() - started)
-        return self.staged is not None
+            self._staged.append(Staged(snapshot, step, signatures, time.monotonic() - started))
+        return bool(self._staged)
 
-    def _put_files(self, snapshot: Snapshot) -> tuple[list[Entry], dict[str, files.Signature]]:
-        earlier = {entry.name: entry for entry in self.manifest.step.files}
+    def _put_files(self, snapshot: Snapshot, old: Step) -> tuple[list[Entry], Signatures]:
+        earlier = {entry.name: entry for entry in old.files}
+        known = self._staged[0].signatures if self._staged else self._signatures
         settled_before = time.time_ns() - _CLOCK_TICK_NS
         entries, signatures = [], {}
         appended = {globs.relative(name): size for name, size in snapshot.appended.items()}
@@ -119,32 +137,37 @@ class Saver:
             if name in appended:
                 continue
             if stat.S_ISDIR(status.st_mode):
-                entries.append(Entry(name, "folder"))
+                entries.append(Entry(name, "folder", stat.S_IMODE(status.st_mode)))
             elif stat.S_ISLNK(status.st_mode):
                 entries.append(Entry(name, "link", target=os.readlink(name)))
             else:
                 signature = files.signature(status)
-                unchanged = self._signatures.get(name) == signature and self._store.may_reuse
-                old = earlier.get(name)
-                entries.append(old if old and unchanged else self._store.put_file(name, old))
+                unchanged = known.get(name) == signature and self._store.may_reuse
+                entry = earlier.get(name)
+                entries.append(entry if entry and unchanged else self._store.put_file(name, entry))
                 if status.st_ctime_ns < settled_before:
                     signatures[name] = signature
         return entries, signatures
 
     def commit(self) -> bool:
-        """Make the staged snapshot the newest generation."""
-        assert self.staged
-        staged, self.staged = self.staged, None
+        """Make the sound snapshot the newest generation. True if that records new progress."""
+        staged = self.sound
+        assert staged
+        self._staged = [] if staged is self._staged[-1] else self._staged[-1:]
         started = time.monotonic()
         self._count_time()
         history = replace(self.history, checkpoints=self.history.checkpoints + 1)
         history.commit_seconds = max(history.commit_seconds, staged.seconds)
         manifest = Manifest([*self.manifest.steps[:-1], staged.step], history)
+        core = set(staged.snapshot.core)
+        is_progress = not core or _sums(staged.step, core) != _sums(self.manifest.step, core)
         with self._reporting_failure("save"):
             self._store.commit(manifest, self._flags(staged.step))
             self.manifest, self._signatures, self._last_failure = manifest, staged.signatures, ""
             history.commit_seconds = staged.seconds + time.monotonic() - started
-        return self.manifest is manifest
+            self.has_progressed |= is_progress
+            return is_progress
+        return False
 
     def _flags(self, step: Step) -> Flags:
         changed = {*step.removed, *self._context.workspace.touched()}
@@ -176,8 +199,7 @@ class Saver:
 
     def record_ending(self, how: Literal["evicted", "restart", "failed"], since: float) -> None:
         """`since` is when the program last did useful work, by the wall clock."""
-        self.staged = None
-        self._store.discard()
+        self._unstage()
         self._count_time()
         touched = self._context.workspace.touched()
         self.history.ending = Ending(how, since, self._context.scheduler.slot, touched)
@@ -190,6 +212,7 @@ class Saver:
         with self._reporting_failure("reclaim space in the checkpoint"):
             started = time.monotonic()
             if self._store.compact(tolerance):
+                self._staged = []  # their chunks were dead space
                 self.history.commit_seconds += time.monotonic() - started
                 self.manifest.steps = self._store.manifest(self._store.header.newest).steps
 
@@ -212,6 +235,10 @@ class Saver:
             # Left as it is, the checkpoint would have the next run undo the results.
             say(f"the job finished, but that could not be recorded: {explain(error)}")
             os.truncate(self._store.path, 0)
+
+
+def _sums(step: Step, names: set[str]) -> dict[str, list[int]]:
+    return {x.name: [each[2] for each in x.extents] for x in step.files if x.name in names}
 
 
 def _is_gone(name: str) -> bool:

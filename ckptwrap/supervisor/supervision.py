@@ -16,6 +16,7 @@ from ckptwrap.supervisor.timer import auto_interval
 
 _IMMINENT_SECONDS = 1.0
 _LEAST_PATIENCE_SECONDS = 5.0  # before a late save is reported
+_SLOW_ANSWER = 0.25  # of the interval
 _CHANCE = random.Random()
 
 
@@ -42,9 +43,7 @@ class Supervision:
         signals: Signals,
         deadline: Deadline,
         tree: ProcessTree,
-        hold_off: float,
     ) -> None:
-        """The timer does not ring in the first `hold_off` seconds."""
         self._context = context
         self._driver = context.driver
         self._saver = saver
@@ -56,7 +55,8 @@ class Supervision:
         self._compaction_due = False
         self.maybe_signalled: bool | None = None  # known once an eviction has begun
         self.saved_at = time.time()
-        self._set_timer(at_least=hold_off)
+        self._launched = time.monotonic()
+        self._set_timer(at_least=saver.history.hold_off)
 
     def _enter(self, state: State) -> None:
         assert state in _NEXT_STATES[self._state], f"{self._state} cannot become {state}"
@@ -84,7 +84,10 @@ class Supervision:
                 return status
             tree.note_handlers()
             while signals.to_pass_on:
-                tree.send(signals.to_pass_on.pop(0))
+                if (number := signals.to_pass_on.pop(0)) == self._context.options.signal:
+                    self._interval = 0.0  # it is a request to save, and must be counted as one
+                else:
+                    tree.send(number)
             if self._state is State.WORKING and self._time_in_state() >= self._interval:
                 self._enter(State.SAVING)
                 driver.request_save(None)
@@ -92,7 +95,7 @@ class Supervision:
             if self._state is State.LEAVING:
                 return None
             driver.release()
-            if self._state is State.WORKING and not self._saver.staged:
+            if self._state is State.WORKING:
                 self._compact_if_due()
             descriptors, seconds = driver.wake_on()
             signals.wait(min(seconds, self._time_to_next_duty()), descriptors)
@@ -136,31 +139,28 @@ class Supervision:
 
     def _pursue_save(self, snapshot: Snapshot | None) -> None:
         saver = self._saver
-        if snapshot and snapshot.provisional:
-            self._commit_if_sound()  # staging would overwrite it with one that may not hold
-            if self._state is not State.SAVING:
-                return
         if snapshot and not saver.stage(snapshot) and snapshot.answers:
-            self._after_save(None)
-        elif saver.staged and (
-            saver.staged.snapshot.answers
+            self._after_save(snapshot, is_progress=False)
+        elif (staged := saver.sound) and (
+            staged.snapshot.answers
             or self._signals.eviction
             or self._driver.next_save_in() > _IMMINENT_SECONDS
         ):
-            self._commit_if_sound()
-
-    def _commit_if_sound(self) -> None:
-        staged = self._saver.staged
-        if staged and not staged.snapshot.provisional:
             self.saved_at = time.time()
-            committed = self._saver.commit()
+            is_progress = saver.commit()
             self._compaction_due = True
             if staged.snapshot.answers:
-                self._after_save(staged.snapshot if committed else None)
+                self._after_save(staged.snapshot, is_progress)
 
-    def _after_save(self, committed: Snapshot | None) -> None:
-        if self._signals.eviction or (committed and self._context.transport.on_request):
-            self._linger = committed.linger if committed else 0.0
+    def _after_save(self, snapshot: Snapshot, is_progress: bool) -> None:
+        options = self._context.options
+        if not self._signals.eviction and (options.signal or options.hook):
+            # A program that is slow to load, or to end, needs longer before it is next restarted.
+            was_slow = self._time_in_state() > self._interval * _SLOW_ANSWER
+            elapsed = time.monotonic() - self._launched
+            self._saver.history.hold_off = 2 * elapsed if was_slow or not is_progress else 0.0
+        if self._signals.eviction or (is_progress and self._context.transport.on_request):
+            self._linger = snapshot.linger
             self._enter(State.LINGERING)
         else:
             self._back_to_work()

@@ -134,10 +134,7 @@ class Workspace:
         """
         baseline, spared = step.baseline, set(spare)
         self._followed = set(filter(self.is_declared, baseline.present))
-        wanted = {entry.name: entry for entry in step.files}
-        for entry in baseline.originals:
-            if self.digest(entry.name) != baseline.present[entry.name]:
-                wanted.setdefault(entry.name, entry)
+        wanted = {entry.name: entry for entry in (*baseline.originals, *step.files)}
         removed = set(step.removed)
         wanted = {name: each for name, each in wanted.items() if name not in removed | spared}
         self._check_names(wanted)

@@ -23,11 +23,15 @@ def ask(*_):
 
 
 def write(name, step, pause=0.0):
-    with open(name, "w") as file:
+    with open(name, "r+" if "same-size" in flags and os.path.exists(name) else "w") as file:
         for _ in range(PIECES):
             file.write(f"{step:09d}\n")
             file.flush()
             time.sleep(pause)
+
+
+def age(name):
+    return os.stat(name).st_mtime_ns if os.path.exists(name) else 0
 
 
 def save(step):
@@ -48,6 +52,19 @@ def save(step):
         write(f"state{10 * step}", step)
         if style == "pruned" and step > 2:
             os.remove(f"state{10 * (step - 2)}")
+    elif style == "pointer":
+        write(f"state{10 * step}", step)
+        write("state.latest", step)
+    elif style == "copied":
+        if os.path.exists("state"):
+            write("state_2", step - 1)
+        write("state", step)
+    elif style == "linked":
+        write("tmp", step)
+        os.link("tmp", f"state{10 * step}")
+        os.remove("tmp")
+    elif style == "turns":
+        write(min(("state.a", "state.b"), key=age), step)
     elif style == "folder":
         os.makedirs("state/deep", exist_ok=True)
         write("state/a", step)
@@ -60,8 +77,10 @@ def save(step):
 def load():
     names = glob.glob("state*") + glob.glob("state/**/*", recursive=True)
     names = [name for name in names if os.path.isfile(name) and name[-4:] not in (".tmp", ".old")]
-    if style in ("numbered", "pruned"):
-        names = sorted(names, key=lambda name: int(name[5:]))[-1:]
+    if style in ("numbered", "pruned", "linked", "turns"):
+        names = sorted(names, key=age)[-1:]
+    if style in ("pointer", "copied"):
+        names = [name for name in names if name in ("state.latest", "state")]
     lines = []
     for name in names:
         with open(name) as file:
@@ -81,6 +100,11 @@ if "term" in flags:
 if "aborts" in flags:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 step = 0 if "needs-flag" in flags and "--resume" not in flags else load()
+if "slow-start" in flags:
+    time.sleep(0.6)
+    if asked:
+        asked = False
+        save(step)
 on_request = {"usr1", "term", "file"} & set(flags)
 
 with open("log", "a") as log:
@@ -90,7 +114,8 @@ with open("log", "a") as log:
         if "buffered" not in flags:
             log.flush()
         if "file" in flags and os.path.exists("please"):
-            os.remove("please")
+            if "exits" not in flags:
+                os.remove("please")
             asked = True
         if asked or not on_request:
             was_asked, asked = asked, False
@@ -99,5 +124,8 @@ with open("log", "a") as log:
                 sys.exit(3 if "badly" in flags else 0)
         if style != "slow":
             time.sleep(0.004)
-with open("result", "a") as result:
+if "long-end" in flags:
+    time.sleep(0.6)
+    save(step)
+with open("result", "w" if "long-end" in flags else "a") as result:
     result.write(f"{step}\n")

@@ -1,5 +1,6 @@
 """Asks the program to save, and learns whether it exits when asked."""
 
+import re
 import signal
 import time
 
@@ -11,6 +12,14 @@ _USUALLY_FATAL = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, 
 _ANSWERS_AS_PROOF = 3
 _SECONDS_AS_PROOF = 1.0
 _LONGEST_EXIT_SECONDS = 60.0
+
+
+def request_files(hook: str) -> list[str]:
+    """The files by which a hook such as `touch STOP` makes its request."""
+    found = re.findall(
+        r"""(?:\btouch\s+|(?<![>\d&])>\s*)["']?([\w./][\w./+-]*)(?![^\s"';&|)])""", hook
+    )
+    return [name for name in found if not name.startswith("/dev/")]
 
 
 class Asker:

@@ -7,7 +7,7 @@ import time
 
 from ckptwrap import globs
 from ckptwrap.drivers.base import Driver, Exit, Job, Launch, Outcome, Running, Snapshot, Verdict
-from ckptwrap.drivers.hooks.asking import Asker
+from ckptwrap.drivers.hooks.asking import Asker, request_files
 from ckptwrap.drivers.hooks.saves import Save, Saves
 from ckptwrap.messages import SAVED, Refusal, say, some
 
@@ -30,6 +30,9 @@ class HooksDriver(Driver):
         super().__init__(job)
         self._carries_on = False
         self._warned = False
+        # Left in place, such a file would stop the resumed program at once.
+        asked_by = map(globs.relative, request_files(job.options.hook or ""))
+        self.outputs = [name for name in asked_by if not globs.matches(name, job.options.state)]
 
     def prepare(self, saved: Snapshot | None) -> Launch:
         meta = saved.meta if saved else {}
@@ -37,7 +40,9 @@ class HooksDriver(Driver):
         self._carries_on |= meta.get("carries_on", False)
         self._last: tuple[Save, Snapshot] | None = None
         self._confirm_at = math.inf
-        self._awaits_quiet = False
+        self._awaits_quiet = self._maybe_cut_short = False
+        self._eviction_signal: int | None = None
+        self._appending: set[str] | None = None
         self._wanted = self._must_ask = self._must_survey = False
         self._asked_at_rest = self._written_since_request = False
         self._budget, self._credited = _BURST_SECONDS, time.monotonic()
@@ -65,6 +70,7 @@ class HooksDriver(Driver):
         return watch.descriptors(), min(seconds, max(self._confirm_at - time.monotonic(), 0.02))
 
     def request_save(self, eviction_signal: int | None) -> None:
+        self._eviction_signal = eviction_signal
         if not self._wanted:
             self._wanted = self._must_survey = True
             self._must_ask = self._asker.possible
@@ -107,21 +113,29 @@ class HooksDriver(Driver):
             self._confirm_at = math.inf
 
     def _ask(self, now: float) -> None:
-        asked_at = self._asker.asked_at
-        if self._wanted and asked_at is not None and now - asked_at > _ASK_AGAIN_SECONDS:
-            self._must_ask = True
+        asked_at, saves = self._asker.asked_at, self._saves
+        if self._wanted and asked_at is not None:
+            # A program that takes turns between two files writes only one at each request.
+            is_half_done = (
+                self._written_since_request
+                and self._asker.outstanding
+                and not self._asker.expects_exit
+                and now - saves.last_write > saves.rounds.quiet_seconds
+            )
+            self._must_ask |= is_half_done or now - asked_at > _ASK_AGAIN_SECONDS
         if self._must_ask and self._asker.ask():
             self._must_ask = self._written_since_request = False
 
-    def _take(self, at_rest: bool = False) -> Snapshot | None:
-        save = self._saves.judge(self.running, at_rest)
+    def _take(self, at_rest: bool = False, vouched: bool = False) -> Snapshot | None:
+        save = self._saves.judge(self.running, at_rest, vouched)
         if not save:
             if self._wanted and self._saves.rounds.is_whole and not self._asker.expects_exit:
                 self._must_ask = self._asker.possible
             return None
         self._warn_of_undeclared(save)
         answers = self._wanted and self._written_since_request and not self._must_ask
-        snapshot = self._snapshot(answers)
+        snapshot = self._snapshot(save, answers)
+        snapshot.appended |= self._appended(save)
         if answers:
             self._asker.answered()
             if self._asker.possible and not self._asker.carries_on:
@@ -129,9 +143,8 @@ class HooksDriver(Driver):
                 if self._asker.expects_exit:
                     snapshot.linger = _SECONDS_TO_EXIT
 
-        save.maybe_cut_short |= save.is_first and self.running.tree.may_catch(signal.SIGTERM)
-        save.maybe_cut_short &= not (answers and self._asked_at_rest)
-        must_wait = save.maybe_partial_set or save.maybe_cut_short
+        self._maybe_cut_short = save.in_place and not self._is_surely_whole(save, answers)
+        must_wait = save.maybe_partial_set or self._maybe_cut_short
         self._awaits_quiet = save.maybe_partial_set or self._asker.hook_is_running()
         snapshot.provisional = must_wait or self._awaits_quiet
         delay = self._saves.rounds.quiet_seconds if must_wait else 0.0
@@ -139,10 +152,33 @@ class HooksDriver(Driver):
         self._last = save, snapshot
         return snapshot
 
-    def _snapshot(self, answers: bool) -> Snapshot:
+    def _is_surely_whole(self, save: Save, answers: bool) -> bool:
+        """Whether to believe a file that was rewritten in place, before the program has gone on."""
+        number = self._eviction_signal or signal.SIGTERM
+        may_abort = number != self.job.options.signal and self.running.tree.has_catcher(number)
+        if answers and self._asker.possible:
+            is_disturbed = self._eviction_signal and (may_abort or not self._asked_at_rest)
+            return not (save.has_shrunk and is_disturbed)
+        return (
+            not may_abort and not save.has_shrunk and bool(save.is_first or self._eviction_signal)
+        )
+
+    def _appended(self, save: Save) -> dict[str, int]:
+        """Outputs that have been open for appending, and nothing else, at every look."""
+        now = self.running.tree.writing(save.open_files, only_appending=True)
+        always = now & (self._appending or set())
+        self._appending = now if self._appending is None else always
+        return {name: size for name in always if (size := save.others[name][1])}
+
+    def _snapshot(self, save: Save, answers: bool) -> Snapshot:
         self._carries_on = self._asker.carries_on
-        meta = {"rounds": self._saves.rounds.learned(), "carries_on": self._carries_on}
-        return Snapshot(time.strftime("the state of %Y-%m-%d %H:%M:%S"), meta, answers=answers)
+        return Snapshot(
+            progress=time.strftime("the state of %Y-%m-%d %H:%M:%S"),
+            meta={"rounds": self._saves.rounds.learned(), "carries_on": self._carries_on},
+            appended=dict.fromkeys(self.outputs, 0),
+            core=list(save.state),
+            answers=answers,
+        )
 
     def _warn_of_undeclared(self, save: Save) -> None:
         undeclared = [
@@ -204,6 +240,12 @@ class HooksDriver(Driver):
             return "the program has not saved since it was asked to"
         if self._saves.period is None and self._saves.being_written(self.running):
             return "the program must close its state files after each save"
+        if (
+            not self._asker.possible
+            and self._saves.period is None
+            and self.running.tree.has_catcher(signal.SIGTERM)
+        ):
+            return "the program has not saved. If it does so on SIGTERM, add --signal TERM"
         return self._saves.obstacle
 
     def conclude(self, ended: Exit) -> Outcome:
@@ -213,6 +255,8 @@ class HooksDriver(Driver):
         if ended.status == 0 and not asked and not ended.maybe_signalled:
             return Outcome(Verdict.FINISHED)
         verdict = Verdict.INTERRUPTED if asked or ended.evicting else Verdict.FAILED
+        if asked and self.job.options.signal in (-ended.status, ended.status - 128):
+            say("the program died of the --signal. It must catch it, and so must its script")
         orderly = 0 <= ended.status < 128
         if ended.status == SAVED or (orderly and (asked or ended.maybe_signalled)):
             return Outcome(verdict, self._parting_snapshot(ended.status))
@@ -222,14 +266,15 @@ class HooksDriver(Driver):
         """The program may have saved in order to exit."""
         vouched = status == SAVED
         fresh = None
-        if self._saves.unjudged:
-            if not vouched and not self._asked_at_rest:
+        is_unseen = vouched and not (self._last and self._is_untouched(self._last[0]))
+        if self._saves.unjudged or is_unseen:
+            if not vouched and not (self._asked_at_rest and self._asker.possible):
                 return None
-            fresh = self._take(at_rest=status != 0)
+            fresh = self._take(at_rest=status != 0, vouched=vouched)
         if not self._last or not self._is_untouched(self._last[0]):
             return None
         save, snapshot = self._last
-        if save.maybe_cut_short and snapshot.provisional and not vouched:
+        if self._maybe_cut_short and snapshot.provisional and not vouched:
             return None
         self._confirm(save, snapshot)
 
@@ -239,5 +284,5 @@ class HooksDriver(Driver):
         changed = {name for name, each in others.items() if save.others.get(name) != each}
         obeyed = snapshot.answers and (status != 0 or self._asker.expects_exit)
         if vouched or (obeyed and changed <= save.open_files):
-            return self._snapshot(answers=True)
+            return self._snapshot(save, answers=True)
         return fresh

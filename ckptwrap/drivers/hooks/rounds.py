@@ -4,12 +4,13 @@ A round is one save: the program writes a file for each slot, once.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ckptwrap import globs
 from ckptwrap.drivers.hooks.slots import Slots, shown
 
 _LEAST_QUIET_SECONDS = 1.0
+_MOST_HISTORY = 10_000
 _ROUNDS_TO_WAIT = 2  # for a file that was written at most once, before it counts as static
 _ROUNDS_TO_WAIT_IF_NAMED = 8
 
@@ -27,6 +28,7 @@ class Rounds:
         self._missed: Counter[str] = Counter()
         self._pending: set[str] = set()  # written so far in this round
         self._members: set[str] = set()
+        self._history: list[str] = []
         self._whole = False
         self._in_step = True
         self._last_slot = self._closing_slot = ""
@@ -59,12 +61,29 @@ class Rounds:
             if slot not in self.slots.ignored:
                 self._writes[self.slots.of(slot)] += count
 
+    def _replay(self) -> None:
+        """The rounds were counted with the wrong slots: count again from the launch."""
+        if len(self._history) < _MOST_HISTORY:
+            self._pending, self._whole = set(), False
+            for slot in filter(self._members.__contains__, map(self.slots.of, self._history)):
+                self._pending = {slot} if slot in self._pending else self._pending | {slot}
+
+    def drop_stale(self, stale: Callable[[str], bool]) -> bool:
+        """Slots written before the program's latest work were the last round's. True if any."""
+        left_over = set() if self._only_named else set(filter(stale, self._pending))
+        self._pending -= left_over
+        self._review()
+        return bool(left_over)
+
     def wrote(self, name: str, now: float) -> None:
         if name in self.slots.ignored:
             return
         self._drop_named_folders(name)
         if self.slots.note_write(name):
             self._regroup()
+            self._replay()
+        if len(self._history) < _MOST_HISTORY:
+            self._history.append(name)
         slot = self.slots.of(name)
         is_newcomer = slot in self._static or slot not in self._members
         self._members.add(slot)

@@ -25,7 +25,8 @@ class Save(Struct):
     others: dict[str, Signature]
     open_files: set[str]
     maybe_partial_set: bool  # the program may yet add files to it
-    maybe_cut_short: bool  # a program that is aborting closes its files too
+    in_place: bool  # so it may be cut short: a program that is aborting closes its files too
+    has_shrunk: bool
     is_first: bool
 
 
@@ -43,7 +44,7 @@ class Saves:
         self._braked = self._was_shuffled = False
         self.unjudged = False
         self.stale_watches = False
-        self.last_time = time.monotonic()
+        self.last_time = self.last_write = time.monotonic()  # of a whole save; of any file
         self.obstacle = "" if existing else "the program has written no file that --state names"
 
     def _is_state(self, name: str) -> bool:
@@ -76,13 +77,13 @@ class Saves:
             elif kind == "removed":
                 self.rounds.removed(name)
             elif kind == "removed folder":
-                for each in [
-                    each for each in self.rounds.slots.names if each.startswith(name + os.sep)
-                ]:
-                    self.rounds.removed(each)
+                for each in list(self.rounds.slots.names):
+                    if each.startswith(name + os.sep):
+                        self.rounds.removed(each)
             elif kind == "lost":
                 self.rounds.lost_events()
         if written:
+            self.last_write = now
             self.unjudged, self._braked = True, bool(self.watch.braked_groups)
         if saved:
             self._periods.append(now - self.last_time)
@@ -98,15 +99,17 @@ class Saves:
         state = {name: others.pop(name) for name in list(others) if self._is_state(name)}
         return state, others
 
-    def judge(self, running: Running, at_rest: bool = False) -> Save | None:
-        """Freeze the program and look. `at_rest` says that it has ended in good order."""
-        healthy = self.rounds.is_whole_if_over and running.tree.freeze()
+    def judge(self, running: Running, at_rest: bool = False, vouched: bool = False) -> Save | None:
+        """Freeze the program and look.
+
+        `at_rest` says that it has ended in good order, and `vouched` that it calls this a save.
+        """
+        healthy = (vouched or self.rounds.is_whole_if_over) and running.tree.freeze()
         self.follow()
         self.unjudged = False
-        if not self.rounds.is_whole_if_over:
+        if not vouched and not self.rounds.is_whole_if_over:
             self.obstacle = f"the state is not complete without {some(self.rounds.awaited())}"
             return None
-        in_place, self._in_place = self._in_place, set()
         state, others = self.split(running)
         if not healthy or not state:
             return None
@@ -116,6 +119,7 @@ class Saves:
             return None
         if not at_rest and not self._matches_outputs(running, state, others):
             return None
+        in_place, self._in_place = self._in_place, set()
         if not self._validate(running):
             self.obstacle = "--validate did not accept the state"
             return None
@@ -126,15 +130,21 @@ class Saves:
             sizes.get(n, math.inf) < before.get(self.rounds.slots.of(n), 0) for n in in_place
         )
         self._sizes, self.obstacle = sizes, ""
-        is_first = bool(in_place) and not before
-        return Save(state, others, open_files, not self.rounds.is_whole, shrunk, is_first)
+        is_partial = not self.rounds.is_whole
+        return Save(state, others, open_files, is_partial, bool(in_place), shrunk, not before)
 
     def _matches_outputs(
         self, running: Running, state: dict[str, Signature], others: dict[str, Signature]
     ) -> bool:
-        current = (each for name, each in state.items() if name not in self.rounds.slots.ignored)
-        saved_at = max((each[_MTIME] for each in current), default=0)
+        written: dict[str, int] = {}
+        for name in state.keys() - self.rounds.slots.ignored.keys():
+            slot = self.rounds.slots.of(name)
+            written[slot] = max(written.get(slot, 0), state[name][_MTIME])
+        saved_at = max(written.values(), default=0)
         latest = max((each[_MTIME] for each in others.values()), default=0)
+        if len(written) > 1 and self.rounds.drop_stale(lambda x: written.get(x, latest) < latest):
+            self.obstacle = "other files change amid the state files; give each its own --state"
+            return False
         if not self._braked or not running.tree.groups <= self.watch.braked_groups:
             return latest < saved_at  # it has run on since the save
         if self._was_shuffled and latest > saved_at:  # that may have been an old save, set aside

@@ -84,6 +84,8 @@ class Watch:
                 yield Event("closed", name)
             elif mask & Inotify.IN_MOVED_TO:
                 yield Event("renamed", name, sources.get(cookie, ""))
+            elif mask & Inotify.IN_CREATE and _is_link(name):
+                yield Event("renamed", name)  # it appeared whole, and no close will follow
             elif mask & (Inotify.IN_CREATE | _GONE) and cookie not in targets:
                 yield Event("removed" if mask & _GONE else "created", name)
 
@@ -133,6 +135,13 @@ class Watch:
     def close(self) -> None:
         for queue in (self._log, *self._brakes.values()):
             os.close(queue)
+
+
+def _is_link(name: str) -> bool:
+    try:
+        return os.path.islink(name) or os.stat(name).st_nlink > 1
+    except OSError:
+        return False
 
 
 def _no_inotify() -> Refusal:
