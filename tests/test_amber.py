@@ -146,7 +146,7 @@ def test_the_example_is_bit_for_bit_and_its_averages_cover_the_run(
         "ntwv=-1, ntwf=-1, ntwr=-2500, ntave=2500",
         "ntc=2, ntf=2, dt=0.002, gbsa=1, igb=5, saltcon=0.1, ntave=500, t=12.5, ntwr=4000",
         "nrespa=2, nrespai=2, cut_inner=8.0, dt=0.0005, ntwe=250, nscm=700, nstlim=21000",
-        "igb=6, nscm=0, ntpr=0, nstlim=40123",
+        "igb=6, nscm=0, ntpr=0, nstlim=40123, ntwe=50000, ntwv=50000",
         "ntr=1, restraint_wt=1.0, restraintmask=':1-2 & !@H='",
         "ibelly=1, bellymask=':1-3', igb=6, nstlim=40000",
     ],
@@ -242,10 +242,11 @@ def test_a_ramp_of_restraint_weight_carries_on(make_job):
     ("system", "settings"),
     [
         ("wet", "ntb=1, ntwe=150"),
+        ("wet", "ntp=3, csurften=3, ninterface=2, gamma_ten=10.0, ntwe=50"),
         ("wet", "ntp=1, taup=0.2, ntr=1, restraint_wt=10.0, restraintmask=':1-20'"),
         ("oct", "ntb=1, iwrap=1, ntr=1, restraint_wt=0.2, restraintmask=':WAT@O', ntxo=1"),
     ],
-    ids=["pme", "reference-follows-the-box", "wrapped-restraints"],
+    ids=["pme", "surface-tension", "reference-follows-the-box", "wrapped-restraints"],
 )
 def test_explicit_solvent_resumes_to_within_rounding(make_job, system, settings):
     job = make_job(mdin(f"{WET}, tol=1e-10, dt=0.0005, {settings}"), system=system)
@@ -256,7 +257,8 @@ def test_explicit_solvent_resumes_to_within_rounding(make_job, system, settings)
         assert amber.series(job / "mdout", label) == pytest.approx(expected, abs=0.05)
     ours, theirs = (amber.netcdf_values(x / "mdcrd", "coordinates", job.env) for x in (job, plain))
     assert ours == pytest.approx(theirs, abs=0.01)
-    assert size(job / "restrt") == size(plain / "restrt")
+    for name in ("restrt", "mden"):
+        assert size(job / name) == size(plain / name)
     expected = amber.statistics(plain / "mdout")
     assert amber.statistics(job / "mdout") == pytest.approx(expected, abs=0.11)
 
@@ -279,7 +281,6 @@ def test_a_monte_carlo_barostat_keeps_its_restraints_and_says_what_is_left_out(m
     [
         "ntt=2, vrand=700, nstlim=30000",
         "ntt=11, tautp=0.5",
-        "ischeme=1, ithermostat=1, therm_par=5.0",
         "ntb=0, igb=0, nstlim=30000",
         "itgtmd=1, tgtrmsd=1.0, tgtmdfrc=1.0, tgtfitmask=':1-5', tgtrmsmask=':1-5', ntpr=700",
         "ifqnt=1, nstlim=6000 /\n &qmmm qmmask=':1', qm_theory='PM3', qmshake=0",
@@ -290,8 +291,16 @@ def test_other_modes_end_with_the_right_steps_times_and_frames(make_job, setting
     assert_same_schedule(job, survive(job, (TERM,)))
 
 
+def test_the_middle_schemes_own_log_does_not_pass_off_the_last_launch_as_the_run(make_job):
+    job = make_job(mdin(f"{DRY}, ischeme=1, ithermostat=1, therm_par=5.0"))
+    assert_same_schedule(job, survive(job, (TERM,)))
+    assert (job / "eke.dat").read_text().startswith(" # ckptwrap: left out")
+
+
 def test_a_minimisation_goes_on_for_the_remaining_cycles(make_job):
-    job = make_job(mdin("imin=1, maxcyc=900, ncyc=450, cut=6.0, ntpr=150, ntxo=1"), system="wet")
+    settings = "imin=1, maxcyc=900, ncyc=450, cut=6.0, ntpr=150, ntxo=1, nmropt=1"
+    text = mdin(settings, UMBRELLA.replace("70", "30"))
+    job = make_job(text, system="wet", extra={"distance.rst": f"{DISTANCE} /\n"})
     plain = survive(job, (TERM, KILL))
 
     def cycles(folder):
@@ -301,6 +310,9 @@ def test_a_minimisation_goes_on_for_the_remaining_cycles(make_job):
     assert cycles(job)[0] == cycles(plain)[0] == [1, 150, 300, 450, 600, 750, 900, 900]
     assert cycles(job)[1] == pytest.approx(cycles(plain)[1], rel=0.02)
     assert (job / "mdout").read_text().count("FINAL RESULTS") == 1
+    assert "writing" not in (job / "mdout").read_text()
+    dumps = ((each / "distance.dat").read_text().split()[::2] for each in (job, plain))
+    assert next(dumps) == next(dumps)
     ours, theirs = ((each / "restrt").read_text().splitlines() for each in (job, plain))
     assert ours[:2] == theirs[:2] and len(ours) == len(theirs)
 

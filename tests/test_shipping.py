@@ -138,3 +138,11 @@ def test_staging_again_takes_the_rebuilt_library_and_not_the_old_copy(folder):
         )
         assert ckptwrap("stage", "b/app", "--to", ".", cwd=folder).returncode == 0
         assert ckptwrap("run", "--", "./app", cwd=folder).returncode == value
+
+
+def test_staging_does_not_replace_a_library_that_is_not_the_programs_own(built):
+    (built / "out/lib").mkdir(parents=True)
+    (built / "out/lib/libinner.so").write_text("someone else's")
+    result = ckptwrap("stage", "bin/app", "--to", "out", cwd=built)
+    assert result.returncode == 125 and "would replace out/lib/libinner.so" in result.stderr
+    assert os.listdir(built / "out/lib") == ["libinner.so"]

@@ -1,5 +1,6 @@
 """What one ELF file asks of the loader, and what it offers."""
 
+import os
 from functools import cache
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ class Elf(NamedTuple):
 @cache
 def read(path: str) -> Elf | None:
     """None unless it is a whole, readable ELF file."""
+    if not os.path.isfile(path):
+        return None
     try:
         with open(path, "rb") as file:
             return _describe(path, ELFFile(file))

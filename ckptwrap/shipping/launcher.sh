@@ -33,6 +33,7 @@ if [ -n "$_CONDOR_SCRATCH_DIR" ]; then
 else
     runtime=${TMPDIR:-/tmp}/.ckptwrap-runtime-@HASH@-$(trap '' TERM INT HUP; id -u)
 fi
+case $runtime in *[:\;]*) fail "cannot run from $runtime. Set TMPDIR to a name with no : or ;" ;; esac
 [ -d "$runtime" ] || unpack || exit 125
 if [ ! -O "$runtime" ] || [ -h "$runtime" ]; then
     fail "$runtime is not yours. Set TMPDIR to a folder of your own"

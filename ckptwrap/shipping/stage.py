@@ -5,11 +5,13 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from itertools import chain
 
 from msgspec import Struct
 
 from ckptwrap import files
 from ckptwrap.messages import Refusal, some
+from ckptwrap.shipping import elf
 from ckptwrap.shipping.dependencies import examine, is_glibc
 
 # A graphics driver's libraries must match the node's kernel module.
@@ -43,21 +45,44 @@ def stage(program: str, folder: str, environment: Mapping[str, str]) -> Staged:
         )
     copy = os.path.join(folder, os.path.basename(program))
     copies = {os.path.join(folder, "lib", name): path for name, path in libraries.items()}
+    replaced = [to for to, source in {**copies, copy: program}.items() if _differs(source, to)]
+    if precious := _in_use(folder, copy, set(replaced)):
+        raise Refusal(
+            f"that would replace {some(precious)}, which another program may need. Stage this "
+            "one into a folder of its own"
+        )
     os.makedirs(os.path.join(folder, "lib"), exist_ok=True)
-    replaced = [to for to, source in {**copies, copy: program}.items() if _copy(source, to)]
+    for target, source in {**copies, copy: program}.items():
+        if target in replaced or os.path.islink(target) or not os.path.exists(target):
+            _copy(source, target)
     size = sum(map(os.path.getsize, (copy, *copies)))
     return Staged(copy, sorted(libraries), replaced, size, report.glibc)
 
 
-def _copy(source: str, target: str) -> bool:
-    """True if a different file was replaced."""
-    existed = os.path.exists(target)
-    if existed and not os.path.islink(target) and filecmp.cmp(source, target, shallow=False):
-        return False
+def _differs(source: str, target: str) -> bool:
+    return os.path.exists(target) and not filecmp.cmp(source, target, shallow=False)
+
+
+def _in_use(folder: str, copy: str, paths: set[str]) -> set[str]:
+    """Those of `paths` that the program's own earlier copy does not need, or that another does."""
+    if not paths - {copy}:
+        return set()
+    lib = os.path.join(folder, "lib")
+
+    def needs(program: str) -> set[str]:
+        if not elf.read(program):
+            return set()
+        found = examine(program, {"LD_LIBRARY_PATH": lib}).libraries
+        return {os.path.join(lib, name) for name in found}
+
+    others = {os.path.join(folder, name) for name in os.listdir(folder)} - {copy}
+    return (paths - {copy} - needs(copy)) | paths.intersection(chain(*map(needs, others)))
+
+
+def _copy(source: str, target: str) -> None:
     with (
         files.replacing(target, 0o755) as descriptor,
         open(source, "rb") as original,
         open(descriptor, "wb", closefd=False) as copy,
     ):
         shutil.copyfileobj(original, copy, files.BLOCK_BYTES)
-    return existed

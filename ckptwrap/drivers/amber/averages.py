@@ -7,7 +7,7 @@ from msgspec import Struct
 
 _BLOCK = re.compile(r"^ NSTEP =.*?(?=^ -{70})", re.MULTILINE | re.DOTALL)
 _COUNT = re.compile(r"(A V E R A G E S +O V E R)( *\d+)")
-_FIELD = re.compile(r"([^\s=:][^=:\n]*?)( *[=:])( *(?:-?\d*\.\d+(?:E[-+]\d+)?|\*+|NaN|\d+))")
+_FIELD = re.compile(r"([^\s=:][^=:\n]*?)( *[=:])( *(?:-?\d*\.\d+(?:E[-+]\d+)?|\*+|\d+))")
 _POSITION = ("NSTEP", "TIME(PS)")
 _DIFFERENCE = "EAMBER (non-restraint)"  # sander prints EPtot less RESTRAINT, in both blocks
 
@@ -26,7 +26,7 @@ class Sums(Struct):
             means, deviations = ({k: float(v) for k, _, v in _FIELD.findall(b)} for b in blocks[:2])
         except ValueError:  # no such blocks, or a value too large to print
             count = None
-        if not count or not self.sound:
+        if not count or not self.sound or "NaN" in text or "Infinity" in text:
             return Sums(sound=False)
         steps, terms = int(count[2]), {}
         for label, mean in means.items():
@@ -51,6 +51,8 @@ class Sums(Struct):
 def _refill(block: str, values: dict[str, float]) -> str:
     if "EPtot" in values and "RESTRAINT" in values:
         values[_DIFFERENCE] = values["EPtot"] - values["RESTRAINT"]
+        if values["RESTRAINT"] and _DIFFERENCE not in block:  # this stretch had no restraint energy
+            block = re.sub("RESTRAINT.*\n", rf"\g<0> {_DIFFERENCE}  = {0:14.4f}\n", block, count=1)
 
     def fill(field: re.Match[str]) -> str:
         label, separator, old = field.groups()

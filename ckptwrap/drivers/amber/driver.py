@@ -10,7 +10,7 @@ import msgspec
 from ckptwrap import files
 from ckptwrap.drivers.amber import Unsupported, modes, schedule, topology
 from ckptwrap.drivers.amber.command import Command
-from ckptwrap.drivers.amber.launch import AmberLaunch, Cut, read_file
+from ckptwrap.drivers.amber.launch import AmberLaunch, Cut, read_file, write_file
 from ckptwrap.drivers.amber.periodic import Molecules, Vector
 from ckptwrap.drivers.amber.restart import Restart, read_coordinates
 from ckptwrap.drivers.amber.simulation import Simulation
@@ -20,6 +20,7 @@ from ckptwrap.drivers.unprotected import Unprotected
 from ckptwrap.messages import Refusal, explain, some
 
 _RESTART_BUFFER = "resume.ncrst"
+_KINETIC_LOG = "eke.dat"  # the middle scheme starts it anew at each launch, under this fixed name
 _DEFAULT_SEED = 71277
 _SEED_RANGE = 99_999_999  # what mdout has room to print
 _CLOSED_SECONDS = 2.0
@@ -37,10 +38,13 @@ def for_job(job: Job, program_index: int) -> Driver:
     except (Unsupported, OSError, ValueError) as error:
         if isinstance(error, Unsupported):
             reason = f"ckptwrap cannot resume {error}"
+            reason += (
+                "" if re.search("[;.] ", reason) else ". Split it into short runs to lose less"
+            )
         else:
             cause = explain(error) if isinstance(error, OSError) else str(error)
-            reason = f"an input cannot be read ({cause})"
-        driver = Unprotected(job, f"{reason}. Short runs, one after another, lose less")
+            reason = f"an input cannot be read ({cause}); check its name"
+        driver = Unprotected(job, reason)
         outputs = list(simulation.outputs.values()) if simulation else []
     driver.inputs = list(simulation.inputs.values()) if simulation else []
     driver.outputs = outputs
@@ -148,6 +152,12 @@ class AmberDriver(Driver):
         per_step = (self._seen_at - self._launched - self.startup_seconds) / self._seen_step
         to_go = self._next_cut() - self._seen_step
         return max(per_step * to_go - (time.monotonic() - self._seen_at), 0.0)
+
+    def obstacle(self) -> str:
+        later = [step for step in self._launch.restart_files() if step > self._next_cut()]
+        if self._target and len(later) > 3:
+            return f"the records up to step {self._launch.offset + self._target[0]} are not on disk"
+        return ""
 
     def _next_cut(self) -> int:
         """Counted within the launch."""
@@ -259,14 +269,13 @@ class AmberDriver(Driver):
         launch = self._launch
         paths = launch.restart_files()
         last = max(paths, default=launch.steps)
-        launch.mdout.finish()
         for stream in launch.streams.values():
-            is_whole = stream is launch.mdout or stream.advance(last)
-            if not launch.offset:
-                stream.copy_rest()  # a run that was never resumed depends on no parsing of ours
-            elif not is_whole and not self._mdin.is_minimisation:
+            must_be_whole = launch.offset and not self._mdin.is_minimisation
+            if must_be_whole and stream is not launch.mdout and not stream.advance(last):
                 raise Refusal(f"Amber wrote too little of {stream.target}. Is the disk full?")
-            stream.seal()
+            stream.finish(was_resumed=bool(launch.offset))
+        if launch.offset and self._mdin.integer("ischeme") and os.path.exists(_KINETIC_LOG):
+            write_file(_KINETIC_LOG, b" # ckptwrap: left out, as the run was resumed; see mdout\n")
         for step, path in paths.items():
             if launch.is_numbered(step) or (step == last and self._mdin.integer("ntwr") < 0):
                 launch.publish_restart(Restart(read_file(path)), f"_{launch.offset + step}")

@@ -19,8 +19,7 @@ _IN_GROUP = re.compile(
 )
 _REDIRECTION = re.compile(
     r"\s*[^=\n]*?(LISTIN|LISTOUT|DISANG|NOESY|SHIFTS|DUMPAVE|PCSHIFT|DIPOLE|CSA)[^=\n]*"
-    r"=[ \t]*(\S(?:[^\r\n]*\S)?)[^\n]*",
-    re.IGNORECASE,
+    r"=[ \t]*(\S(?:[^\r\n]*\S)?)[^\n]*"
 )
 
 
@@ -37,7 +36,7 @@ class Mdin:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise Unsupported(f"an mdin of over {_MOST_BYTES >> 20} MiB; check the name after -i")
-        self._text = os.fsdecode(data)
+        self.text = os.fsdecode(data)
         self.groups = self._find_groups()
         controls = [group for group in self.groups if group.name == "cntrl"]
         if not controls:
@@ -50,20 +49,20 @@ class Mdin:
         self._redirections: list[re.Match[str]] = []
         if self.integer("nmropt"):
             self._find_restraints()
-        self.redirections = {each[1].upper(): each[2] for each in self._redirections}
+        self.redirections = {each[1]: each[2] for each in self._redirections}
 
     def _find_groups(self) -> list[Group]:
         groups = []
         position = 0
-        while start := _GROUP_START.search(self._text, position):
+        while start := _GROUP_START.search(self.text, position):
             name, position = start[2].lower(), start.end()
-            is_title = "\n" not in self._text[: start.start() + 1] and not self._is_untitled(name)
+            is_title = "\n" not in self.text[: start.start() + 1] and not self._is_untitled(name)
             if is_title or name == "end" or (start[1] == "$" and name not in _DOLLAR_GROUPS):
                 continue
             body, cursor = [], position
-            for token in _IN_GROUP.finditer(self._text, position):
+            for token in _IN_GROUP.finditer(self.text, position):
                 if token.lastgroup:
-                    body.append(self._text[cursor : token.start()])
+                    body.append(self.text[cursor : token.start()])
                     cursor = token.end()
                 if token.lastgroup == "end":
                     break
@@ -75,7 +74,7 @@ class Mdin:
         return groups
 
     def _is_untitled(self, first_word: str) -> bool:
-        starts = (each[2].lower() for each in _GROUP_START.finditer(self._text))
+        starts = (each[2].lower() for each in _GROUP_START.finditer(self.text))
         return first_word == "cntrl" and list(starts).count("cntrl") == 1
 
     def _find_restraints(self) -> None:
@@ -88,8 +87,8 @@ class Mdin:
                 self.weights.append(group.values | {"type": kind})
         if not self._last_weight:
             raise Unsupported("nmropt without a closing &wt type='END' / line; add one")
-        position = self._text.find("\n", self._last_weight.end)
-        while position >= 0 and (found := _REDIRECTION.match(self._text, position)):
+        position = self.text.find("\n", self._last_weight.end)
+        while position >= 0 and (found := _REDIRECTION.match(self.text, position)):
             self._redirections.append(found)
             position = found.end()
 
@@ -124,9 +123,9 @@ class Mdin:
             line = f" &wt type='NSTEP0', istep1={self.weight_setting('NSTEP0') + offset} /\n"
             edits.append((self._last_weight.start, self._last_weight.start, line))
         for found in self._redirections:
-            if found[1].upper() in names:
-                edits.append((*found.span(2), names[found[1].upper()]))
-        text = self._text
+            if found[1] in names:
+                edits.append((*found.span(2), names[found[1]]))
+        text = self.text
         for start, end, replacement in sorted(edits, reverse=True):
             text = text[:start] + replacement + text[end:]
         return os.fsencode(text)

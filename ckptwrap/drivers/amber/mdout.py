@@ -140,9 +140,7 @@ class Mdout(Stream):
             place.closed = step
         place.keeping = kind != "record" or not self._offset or plan.records.keeps(step)
         if kind == "restart":
-            name = f"{plan.restart_name}_{self._offset + step}"
-            is_kept = plan.restarts.keeps(step) or (plan.restarts.kept and step == plan.steps)
-            return f" writing {name:89}\n" if is_kept else ""
+            return self._restart_line(step, is_last=step == plan.steps)
         if kind == "window":
             window = place.tally.window.plus(text) if plan.windows.kept else Sums()
             is_due = plan.windows.keeps(step)
@@ -155,9 +153,14 @@ class Mdout(Stream):
                 )
         return renumber(text, self._offset) if place.keeping else ""
 
-    def finish(self) -> None:
-        """Copy the rest, after the launch has reached the last step."""
-        self._edit_rest(self._whole_run if self._offset else str)
+    def _restart_line(self, step: int, is_last: bool) -> str:
+        restarts, name = self._plan.restarts, f"{self._plan.restart_name}_{self._offset + step}"
+        return (
+            f" writing {name:89}\n" if restarts.keeps(step) or (restarts.kept and is_last) else ""
+        )
+
+    def finish(self, was_resumed: bool) -> None:
+        self._edit_rest(self._whole_run if was_resumed else str)
 
     def show_all(self) -> None:
         """Copy whatever a failed launch has left, for its error message."""
@@ -166,7 +169,10 @@ class Mdout(Stream):
     def _edit_rest(self, edit: Callable[[str], str]) -> None:
         self.advance(ALL)
         data = self._peek(self._taken, ALL)
-        self._move(len(data), edit(self._plan.tidy(data.decode("latin-1"))).encode("latin-1"))
+        text = _WHOLE["restart"].sub(
+            lambda found: self._restart_line(int(found[1]), is_last=True), data.decode("latin-1")
+        )
+        self._move(len(data), edit(self._plan.tidy(text)).encode("latin-1"))
 
     def _whole_run(self, ending: str) -> str:
         timings = _TIMINGS.search(ending)

@@ -1,5 +1,9 @@
 """Which kinds of run can be resumed, and how faithfully. What is not known to be safe is not."""
 
+import os
+import re
+from itertools import chain
+
 from ckptwrap.drivers.amber import Unsupported
 from ckptwrap.drivers.amber.command import Command
 from ckptwrap.drivers.amber.mdin import Mdin
@@ -66,6 +70,7 @@ _SAFE_WEIGHTS = """
 _STATEFUL_QM_KEYS = ("abfqmmm", "vsolv", "xlbomd")
 _EXTERNAL_QM = ("EXTERN", "SEBOMD", "QUICK", "TERACHEM")
 _BOX_KEYS = ("a", "b", "c", "alpha", "beta", "gamma")
+_RELATIVE_RESTRAINT = re.compile(r"[^#!]*\b((?:irstyp|iconstr) *= *0*[1-9])", re.IGNORECASE)
 _MOST_STEPS = 999_999_999  # mdout prints stars for more
 
 
@@ -86,6 +91,9 @@ def check(mdin: Mdin, command: Command) -> None:
         raise Unsupported(f"a run of over {_MOST_STEPS} steps; split it in two")
     if mdin.integer("iwrap") == 2 and has_restraints(mdin):
         raise Unsupported("iwrap=2 together with restraints; use iwrap=1")
+    if mdin.is_minimisation and not command.is_sander:
+        raise Unsupported("a minimisation by pmemd, which writes no restart file until the end")
+    _check_restraints(mdin)
     for weight in mdin.weights:
         if weight["type"] not in _SAFE_WEIGHTS.split() and not weight["type"].startswith("#"):
             raise Unsupported(f"&wt type='{weight['type']}', which depends on earlier steps")
@@ -97,6 +105,16 @@ def check(mdin: Mdin, command: Command) -> None:
         is_external = str(values.get("qm_theory", "")).upper() in _EXTERNAL_QM
         if name == "qmmm" and (is_external or any(map(values.get, _STATEFUL_QM_KEYS))):
             raise Unsupported("adaptive or external QM/MM")
+
+
+def _check_restraints(mdin: Mdin) -> None:
+    is_dumped = mdin.weight_setting("DUMPFREQ") > 0 and has_restraints(mdin)
+    if is_dumped and "DUMPAVE" not in mdin.redirections:
+        raise Unsupported("DUMPFREQ with no DUMPAVE= line; put one straight after &wt type='END'")
+    with open(mdin.redirections.get("DISANG", os.devnull), encoding="latin-1") as file:
+        for line in chain(mdin.text.splitlines(), file):
+            if found := _RELATIVE_RESTRAINT.match(line):
+                raise Unsupported(f"restraints relative to the starting structure ({found[1]})")
 
 
 def uses_reference(mdin: Mdin) -> bool:

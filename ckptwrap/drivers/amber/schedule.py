@@ -69,8 +69,6 @@ def _physics(mdin: Mdin) -> dict[str, int]:
         periods["vrand"] = mdin.integer("vrand", 1000)
     if mdin.integer("ntp") and mdin.integer("barostat") == 2:
         periods["mcbarint"] = mdin.integer("mcbarint", 100)
-    if mdin.integer("ntt") == 11:
-        periods["tautp/dt"] = int(mdin.control.get("tautp", 1.0) / mdin.control.get("dt", 0.001))
     return periods
 
 

@@ -39,9 +39,15 @@ class Stream:
         """Copy what has been written up to `step`. True once nothing more can come up to there."""
         raise NotImplementedError
 
-    def copy_rest(self) -> None:
-        while data := self._peek(self._taken):
+    def finish(self, was_resumed: bool) -> None:
+        """The launch has reached the last step."""
+        self.advance(ALL)
+        # A run that was never resumed must not depend on any parsing of ours.
+        while not was_resumed and (data := self._peek(self._taken)):
             self._move(len(data), data)
+        if not self.size and os.path.exists(self.source):
+            os.close(os.open(self.target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666))
+        self.seal()
 
     def seal(self) -> None:
         """Make the target a valid file as it stands."""
@@ -144,36 +150,41 @@ class Frames(Stream):
 
 
 class Energies(Stream):
-    """mden: a heading and then records, each of the lines L0 to L9."""
+    """mden: a heading, and then records with as many lines, of which the first starts with L0."""
 
-    _RECORD = re.compile(rb"L0 ( *\d+| *\*+|.*Nsteps)(.*\n(?:L[1-8].*\n)*L9.*\n)")
+    _LABEL = re.compile(rb"^L0 ( *(?:\d+|\*+))(?= )", re.MULTILINE)
 
     def __init__(self, source: str, target: str, size: int, cadence: Cadence) -> None:
         super().__init__(source, target, size)
         self._cadence = cadence
-        self._step = 0
+        self._step = self._lines = 0
 
     def advance(self, step: int) -> bool:
-        while True:
-            text, kept, taken, reached = self._whole_lines(), [], 0, self._step
-            while record := self._RECORD.match(text, taken):
-                label = record[1].strip()
-                if label.endswith(b"Nsteps"):
-                    kept += [] if self.size else [record[0]]
-                else:
-                    at = int(label) if label.isdigit() else reached + self._cadence.written
-                    if at > step:
-                        break
-                    reached = at
-                    if self._cadence.keeps(at):
-                        kept.append(
-                            b"L0 %*d" % (len(record[1]), self._cadence.offset + at) + record[2]
-                        )
-                taken = record.end()
-            if not taken:
-                return step - self._step < self._cadence.written
-            self._move(taken, b"".join(kept))
-            self._step = reached
+        if not self._lines and (first := self._LABEL.search(text := self._whole_lines())):
+            self._move(first.start(), b"" if self.size else text[: first.start()])
+            self._lines = text.count(b"\n", 0, first.start())
+        while self._lines and self._copy_batch(step):
+            pass
+        return step - self._step < self._cadence.written
+
+    def _copy_batch(self, limit: int) -> bool:
+        lines = self._whole_lines().splitlines(keepends=True)
+        kept, taken, step = [], 0, self._step
+        for start in range(0, len(lines) - self._lines + 1, self._lines):
+            record = b"".join(lines[start : start + self._lines])
+            label = self._LABEL.match(record)
+            if not label:
+                break
+            following = step + self._cadence.written if b"*" in label[1] else int(label[1])
+            if following > limit:
+                break
+            step, taken = following, taken + len(record)
+            if self._cadence.keeps(step):
+                renumbered = b"L0 %*d" % (len(label[1]), self._cadence.offset + step)
+                kept.append(renumbered + record[label.end() :])
+        self._move(taken, b"".join(kept))
+        self._step = step
+        return bool(taken)
 
 
 class Dump(Stream):
