@@ -51,6 +51,8 @@ def until_progress(job, lines=3):
         ("pointer", 500, ["state*"]),
         ("copied", 500, ["state*"]),
         ("linked", 500, ["state*"]),
+        ("turns", 500, ["state*"]),
+        ("chatty", 300, ["state*"]),
         ("folder", 200, ["state"]),
     ],
 )

@@ -63,6 +63,11 @@ def save(step):
         write("tmp", step)
         os.link("tmp", f"state{10 * step}")
         os.remove("tmp")
+    elif style == "chatty":
+        write("state.a", step)
+        time.sleep(0.005)
+        os.utime("log")
+        write("state.b", step)
     elif style == "turns":
         write(min(("state.a", "state.b"), key=age), step)
     elif style == "folder":
@@ -85,7 +90,7 @@ def load():
     for name in names:
         with open(name) as file:
             lines += file.read().split()
-    expected = {"pair": 2, "folder": 2, "ranks": 3}.get(style, 1) * PIECES
+    expected = {"pair": 2, "chatty": 2, "folder": 2, "ranks": 3}.get(style, 1) * PIECES
     if names and (len(lines) != expected or len(set(lines)) != 1):
         sys.exit(f"torn state: {len(lines)} lines, {set(lines)}")
     return int(lines[0]) if lines else 0

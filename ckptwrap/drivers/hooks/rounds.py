@@ -30,6 +30,7 @@ class Rounds:
         self._members: set[str] = set()
         self._history: list[str] = []
         self._whole = False
+        self._times_shifted = 0
         self._in_step = True
         self._last_slot = self._closing_slot = ""
         self._last_write = self._longest_pause = 0.0
@@ -62,18 +63,26 @@ class Rounds:
                 self._writes[self.slots.of(slot)] += count
 
     def _replay(self) -> None:
-        """The rounds were counted with the wrong slots: count again from the launch."""
+        """Count the rounds again from the launch, which was the start of one."""
         if len(self._history) < _MOST_HISTORY:
             self._pending, self._whole = set(), False
             for slot in filter(self._members.__contains__, map(self.slots.of, self._history)):
                 self._pending = {slot} if slot in self._pending else self._pending | {slot}
 
     def drop_stale(self, stale: Callable[[str], bool]) -> bool:
-        """Slots written before the program's latest work were the last round's. True if any."""
-        left_over = set() if self._only_named else set(filter(stale, self._pending))
-        self._pending -= left_over
-        self._review()
-        return bool(left_over)
+        """Slots written before the program's latest work were the last round's. True if any.
+
+        If that happens again, it works between all its files, and only their order can tell.
+        """
+        if self._only_named or self._times_shifted > 1:
+            return False
+        if left_over := set(filter(stale, self._pending)):
+            self._times_shifted += 1
+            self._pending -= left_over
+            if self._times_shifted > 1:
+                self._replay()
+            self._review()
+        return bool(left_over) and not self.is_whole
 
     def wrote(self, name: str, now: float) -> None:
         if name in self.slots.ignored:

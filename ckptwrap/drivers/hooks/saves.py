@@ -143,7 +143,6 @@ class Saves:
         saved_at = max(written.values(), default=0)
         latest = max((each[_MTIME] for each in others.values()), default=0)
         if len(written) > 1 and self.rounds.drop_stale(lambda x: written.get(x, latest) < latest):
-            self.obstacle = "other files change amid the state files; give each its own --state"
             return False
         if not self._braked or not running.tree.groups <= self.watch.braked_groups:
             return latest < saved_at  # it has run on since the save
