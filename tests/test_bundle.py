@@ -14,7 +14,7 @@ from harness import TOP, Job, ckptwrap, size
 
 pytestmark = pytest.mark.slow
 
-WORK = "[ -f state ] && exit; echo 1 > state; echo 2 > state; : > up; /bin/sleep 100"
+WORK = "[ -f state ] && exit; echo 1 > state; echo 2 > state; /bin/sleep 100"
 
 
 @pytest.fixture
@@ -70,8 +70,9 @@ def test_signals_are_trapped_from_the_first_instant(bundle, folder, env):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 85), (signal.SIGKILL, -9)])
 def test_signals_reach_through_the_shell(bundle, folder, env, number, status):
-    job = Job(folder, "--state", "state", "--", "/bin/sh", "-c", WORK, executable=bundle, env=env)
-    assert job.start().until((job / "up").exists).evict(number) == status
+    options = ("--state", "state", "--every", "0.01s")
+    job = Job(folder, *options, "--", "/bin/sh", "-c", WORK, executable=bundle, env=env)
+    assert job.start().until_saved().evict(number) == status
     job.finish()
 
 

@@ -109,6 +109,15 @@ def open_files(job):
         return []
 
 
+def test_a_set_that_straddles_two_saves_is_not_taken(folder):
+    options = ["--state", "state*", "--every", "0.01s", "--grace", "0.5"]
+    job = saver(folder, options, "copied", 600, "odd-name")
+    job.start().until(lambda: size(job / "log") > 200).evict()
+    assert "unclear where a save begins" in job.stderr
+    job.finish()
+    assert_complete(job, 600)
+
+
 def test_a_same_size_rewrite_that_is_aborted_is_not_taken(folder):
     job = saver(
         folder, ["--state", "state", "--every", "0.05s"], "slow", 150, "aborts", "same-size"

@@ -57,7 +57,7 @@ def save(step):
         write("state.latest", step)
     elif style == "copied":
         if os.path.exists("state"):
-            write("state_2", step - 1)
+            write("state_2" if "odd-name" in flags else "state.bak", step - 1)
         write("state", step)
     elif style == "linked":
         write("tmp", step)

@@ -4,7 +4,7 @@ A round is one save: the program writes a file for each slot, once.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from ckptwrap import globs
 from ckptwrap.drivers.hooks.slots import Slots, shown
@@ -30,7 +30,7 @@ class Rounds:
         self._members: set[str] = set()
         self._history: list[str] = []
         self._whole = False
-        self._times_shifted = 0
+        self._corroborated = False
         self._in_step = True
         self._last_slot = self._closing_slot = ""
         self._last_write = self._longest_pause = 0.0
@@ -69,28 +69,34 @@ class Rounds:
             for slot in filter(self._members.__contains__, map(self.slots.of, self._history)):
                 self._pending = {slot} if slot in self._pending else self._pending | {slot}
 
-    def drop_stale(self, stale: Callable[[str], bool]) -> bool:
-        """Slots written before the program's latest work were the last round's. True if any.
+    @property
+    def needs_corroboration(self) -> bool:
+        """Whether a round might be the end of one save and the start of the next."""
+        return not self._only_named and not self._corroborated and len(self._members) > 1
 
-        If that happens again, it works between all its files, and only their order can tell.
+    def fits(self, written: dict[str, int], worked: int) -> bool:
+        """Check the round against the times of each slot and of the latest output.
+
+        Work just before a round shows that rounds begin where saves do. Until that has been seen,
+        work inside a round speaks against it.
         """
-        if self._only_named or self._times_shifted > 1:
-            return False
-        if left_over := set(filter(stale, self._pending)):
-            self._times_shifted += 1
-            self._pending -= left_over
-            if self._times_shifted > 1:
-                self._replay()
-            self._review()
-        return bool(left_over) and not self.is_whole
+        if not self.needs_corroboration:
+            return True
+        ours = [written[slot] for slot in self._pending if slot in written]
+        earlier = [time for slot, time in written.items() if slot not in self._pending]
+        if len(ours) == 1 and earlier and self._members_known:
+            self._corroborated = max(earlier) < worked <= ours[0]
+        # Files that are written within one tick of the clock have equal times.
+        return len(ours) < 2 or worked < min(ours) + (not self._members_known)
 
     def wrote(self, name: str, now: float) -> None:
-        if name in self.slots.ignored:
+        if self.slots.is_ignored(name):
             return
         self._drop_named_folders(name)
         if self.slots.note_write(name):
             self._regroup()
             self._replay()
+            self._corroborated = False
         if len(self._history) < _MOST_HISTORY:
             self._history.append(name)
         slot = self.slots.of(name)

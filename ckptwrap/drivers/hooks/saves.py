@@ -108,7 +108,10 @@ class Saves:
         self.follow()
         self.unjudged = False
         if not vouched and not self.rounds.is_whole_if_over:
-            self.obstacle = f"the state is not complete without {some(self.rounds.awaited())}"
+            if self.rounds.needs_corroboration:
+                self.rounds.fits(*self._times(*self.split(running)))
+            if not self.obstacle.startswith("it is unclear"):
+                self.obstacle = f"the state is not complete without {some(self.rounds.awaited())}"
             return None
         state, others = self.split(running)
         if not healthy or not state:
@@ -133,16 +136,23 @@ class Saves:
         is_partial = not self.rounds.is_whole
         return Save(state, others, open_files, is_partial, bool(in_place), shrunk, not before)
 
-    def _matches_outputs(
-        self, running: Running, state: dict[str, Signature], others: dict[str, Signature]
-    ) -> bool:
+    def _times(
+        self, state: dict[str, Signature], others: dict[str, Signature]
+    ) -> tuple[dict[str, int], int]:
+        """When each slot was last written, and when any output was."""
         written: dict[str, int] = {}
         for name in state.keys() - self.rounds.slots.ignored.keys():
             slot = self.rounds.slots.of(name)
             written[slot] = max(written.get(slot, 0), state[name][_MTIME])
+        return written, max((each[_MTIME] for each in others.values()), default=0)
+
+    def _matches_outputs(
+        self, running: Running, state: dict[str, Signature], others: dict[str, Signature]
+    ) -> bool:
+        written, latest = self._times(state, others)
         saved_at = max(written.values(), default=0)
-        latest = max((each[_MTIME] for each in others.values()), default=0)
-        if len(written) > 1 and self.rounds.drop_stale(lambda x: written.get(x, latest) < latest):
+        if not self.rounds.fits(written, latest):
+            self.obstacle = "it is unclear where a save begins; give each file its own --state"
             return False
         if not self._braked or not running.tree.groups <= self.watch.braked_groups:
             return latest < saved_at  # it has run on since the save

@@ -34,6 +34,14 @@ class Slots:
         for family, number in _families(name):
             self._numbers[family].append(number)
 
+    def is_ignored(self, name: str) -> bool:
+        """A backup that is made by copying shows only in its name: state.bak, beside state."""
+        stem, _, ending = name.rpartition(".")
+        is_copy = _BACKUP.fullmatch(ending) and name not in self.names and name not in self._named
+        if is_copy and any(stem in (each, each.rpartition(".")[0]) for each in self.names):
+            self.ignored[name] = None
+        return name in self.ignored
+
     def note_write(self, name: str) -> bool:
         """True if this changes which files share a slot."""
         slot = self.of(name)
