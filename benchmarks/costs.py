@@ -124,8 +124,11 @@ def sander():
     seconds(["tleap", "-f", "peptide.leap"])
     plain = re.search(r"run -- (.*)", Path("job.sub").read_text())[1].split()
     wrapped = [CKPTWRAP, "run", "--every", "5s", "--", *plain]
-    alone, protected = medians(7, lambda: seconds(plain), lambda: seconds(wrapped))
-    row("examples/amber, with a checkpoint every 5 s", f"{protected:.1f} s, against {alone:.1f} s")
+    pairs = [(seconds(plain), seconds(wrapped)) for _ in range(11)]
+    low, middle, high = statistics.quantiles(protected / alone for alone, protected in pairs)
+    figure = f"{middle:.2f} times plain sander (quartiles {low:.2f} and {high:.2f})"
+    row("examples/amber, with a checkpoint every 5 s", figure)
+    alone = min(map(min, pairs))
 
     supervisor = psutil.Popen([CKPTWRAP, "run", "--", *plain], stderr=subprocess.DEVNULL)
     time.sleep(alone * 0.3)

@@ -45,6 +45,7 @@ class Snapshot(Struct):
     appended: dict[str, int] = {}  # files that only grow, and how much of each belongs to it
     core: list[str] = []  # if these files are as in the last commit, no progress has been made
     answers: bool = False  # it is the save that was requested, not an earlier one
+    amends: bool = False  # it is the last snapshot again, but for small changes
     provisional: bool = False  # not to be committed until the driver clears this
     linger: float = 0.0  # seconds to let the program run on, as it may be about to exit cleanly
 

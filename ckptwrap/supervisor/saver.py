@@ -95,7 +95,7 @@ class Saver:
     def stage(self, snapshot: Snapshot) -> bool:
         if snapshot.provisional and self.sound and self._store.uncommitted > _MOST_STAGED_BYTES:
             self.commit()  # it must be kept, and only a commit lets dead space be reclaimed
-        if snapshot.provisional and self.sound:
+        if (snapshot.provisional or snapshot.amends) and self.sound:
             self._staged = [self.sound]
         else:
             self._unstage()

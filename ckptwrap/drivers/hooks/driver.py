@@ -5,6 +5,8 @@ import os
 import signal
 import time
 
+from msgspec.structs import replace
+
 from ckptwrap import globs
 from ckptwrap.drivers.base import Driver, Exit, Job, Launch, Outcome, Running, Snapshot, Verdict
 from ckptwrap.drivers.hooks.asking import Asker, request_files
@@ -284,5 +286,5 @@ class HooksDriver(Driver):
         changed = {name for name, each in others.items() if save.others.get(name) != each}
         obeyed = snapshot.answers and (status != 0 or self._asker.expects_exit)
         if vouched or (obeyed and changed <= save.open_files):
-            return self._snapshot(save, answers=True)
+            return replace(self._snapshot(save, answers=True), amends=True)
         return fresh
