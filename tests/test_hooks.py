@@ -102,6 +102,14 @@ def test_a_program_is_asked_to_save(folder, options, flags, every):
     assert_complete(job, 600)
 
 
+def test_a_request_that_kills_the_program_on_its_way_out_is_not_a_failure(folder):
+    options = ["--state", "state", "--every", "0.3s", "--hook", "kill -USR1 $CKPTWRAP_PID"]
+    job = saver(folder, options, "plain", 800, "usr1", "drops-handler")
+    job.finish()
+    assert "resuming" in job.stderr
+    assert_complete(job, 800)
+
+
 def open_files(job):
     try:
         return [file for process in job.descendants() for file in process.open_files()]

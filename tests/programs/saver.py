@@ -104,7 +104,7 @@ if "term" in flags:
     signal.signal(signal.SIGTERM, ask)
 if "aborts" in flags:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-step = 0 if "needs-flag" in flags and "--resume" not in flags else load()
+first_step = step = 0 if "needs-flag" in flags and "--resume" not in flags else load()
 if "slow-start" in flags:
     time.sleep(0.6)
     if asked:
@@ -129,6 +129,9 @@ with open("log", "a") as log:
                 sys.exit(3 if "badly" in flags else 0)
         if style != "slow":
             time.sleep(0.004)
+if "drops-handler" in flags and first_step < steps // 2:  # as Python does while it exits
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    signal.pause()
 if "long-end" in flags:
     time.sleep(0.6)
     save(step)

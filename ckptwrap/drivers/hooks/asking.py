@@ -62,7 +62,7 @@ class Asker:
                 and self._answers[-1] - self._answers[0] >= _SECONDS_AS_PROOF
             )
 
-    def may_explain_exit(self, last_save: float) -> bool:
+    def may_explain_exit(self, status: int, last_save: float) -> bool:
         if self.asked_at is None or self.carries_on:
-            return False
+            return self.outstanding and status < 0  # it may have dropped its handler to exit
         return self.outstanding or time.monotonic() - last_save < _LONGEST_EXIT_SECONDS

@@ -253,7 +253,7 @@ class HooksDriver(Driver):
     def conclude(self, ended: Exit) -> Outcome:
         self._saves.watch.disarm()
         self._follow()
-        asked = self._asker.may_explain_exit(self._saves.last_time)
+        asked = self._asker.may_explain_exit(ended.status, self._saves.last_time)
         if ended.status == 0 and not asked and not ended.maybe_signalled:
             return Outcome(Verdict.FINISHED)
         verdict = Verdict.INTERRUPTED if asked or ended.evicting else Verdict.FAILED
