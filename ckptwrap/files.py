@@ -40,7 +40,7 @@ def opened(path: str, flags: int = os.O_RDONLY, mode: int = 0o666) -> Iterator[i
         os.close(descriptor)
 
 
-def write_at(descriptor: int, data: bytes, offset: int) -> None:
+def write_at(descriptor: int, data: bytes | bytearray, offset: int) -> None:
     """Write all of `data`: on a nearly full disk one call writes only part."""
     view = memoryview(data)
     while view:

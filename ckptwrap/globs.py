@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
@@ -14,6 +15,17 @@ def relative(path: str) -> str:
         nearby = os.path.relpath(os.path.join(os.path.realpath(parent), name))
         return nearby if is_inside(nearby) else path
     return path
+
+
+def without_folder(words: Iterable[str]) -> list[str]:
+    """Arguments, with a dot for each mention of the job's folder."""
+    here = {os.getcwd()}
+    logical = os.environ.get("PWD", "")
+    if os.path.isabs(logical) and os.path.realpath(logical) in here:
+        here.add(logical)
+    paths = "|".join(map(re.escape, sorted(here - {os.sep}, key=len, reverse=True))) or "(?!)"
+    folder = re.compile(rf"(?<![\w./-])(?:{paths})(?![\w.-])")
+    return [folder.sub(os.curdir, word) for word in words]
 
 
 def is_inside(name: str) -> bool:

@@ -19,6 +19,14 @@ class Refusal(Exception):
         self.status = status
 
 
+class StartOver(Exception):
+    """The saved progress is of no use. Unless the user asked, saving again would be no better."""
+
+    def __init__(self, reason: str, is_asked_for: bool = False) -> None:
+        super().__init__(reason)
+        self.is_asked_for = is_asked_for
+
+
 def say(message: str) -> None:
     text = "".join(f"ckptwrap: {line}\n" for line in message.splitlines())
     with suppress(OSError):  # stderr may be on the very disk that is full

@@ -203,21 +203,21 @@ class ProcessTree:
     def writing(self, names: Iterable[str], only_appending: bool = False) -> set[str]:
         """Those of the files that some process has open for writing."""
         descriptors = list(self._open_for_writing())
-        open_files = set(map(_inode, descriptors)) - {None}
+        open_files = set(map(inode, descriptors)) - {None}
         if only_appending:
-            open_files -= {_inode(each) for each in descriptors if not _is_appending(each)}
-        return {name for name in names if _inode(name) in open_files}
+            open_files -= {inode(each) for each in descriptors if not _is_appending(each)}
+        return {name for name in names if inode(name) in open_files}
 
     def paths_being_written(self) -> set[str]:
         return set(map(os.path.realpath, self._open_for_writing()))
 
     def is_draining(self) -> bool:
         """Whether a process that reads from a pipe, such as the gzip in >(gzip), is still busy."""
-        own_input = _inode("/proc/self/fd/0")
+        own_input = inode("/proc/self/fd/0")
         for pid in self._members():
             with suppress(OSError):
                 source = f"/proc/{pid}/fd/0"
-                is_fed = stat.S_ISFIFO(os.stat(source).st_mode) and _inode(source) != own_input
+                is_fed = stat.S_ISFIFO(os.stat(source).st_mode) and inode(source) != own_input
                 if is_fed and set(_thread_states(pid)) & set("RD"):
                     return True
         return False
@@ -245,7 +245,7 @@ def _is_appending(descriptor: str) -> bool:
     return False
 
 
-def _inode(path: str) -> tuple[int, int] | None:
+def inode(path: str) -> tuple[int, int] | None:
     try:
         status = os.stat(path)
     except OSError:

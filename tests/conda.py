@@ -13,6 +13,13 @@ ENVIRONMENTS = {
     "amber": ["ambertools >=24 *nompi*"],
     "amber-mpi": ["ambertools >=24 *mpich*"],
     "glibc-2.17": ["sysroot_linux-64 2.17.*", "bash", "coreutils", "tar", "gzip"],
+    **{f"python-3.{minor}": [f"python 3.{minor}.* *cpython*", "numpy"] for minor in range(9, 13)},
+    "python-3.13": ["python 3.13.* *cp313", "numpy"],
+    "python-alone": ["python 3.13.* *cp313"],
+    "science": [
+        *("python 3.12.*", "pytorch * cpu_generic*", "lightning", "transformers", "accelerate"),
+        *("scipy", "pandas", "scikit-learn", "matplotlib-base", "tqdm", "numba", "h5py", "mpmath"),
+    ],
 }
 
 

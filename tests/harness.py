@@ -68,15 +68,15 @@ class Job:
         self.process = None
         self.stderr = ""  # of every run so far
         self.stdout = ""
-        self._inputs = self.folder.with_name(f"{self.folder.name}-inputs")
-        shutil.copytree(folder, self._inputs, symlinks=True, dirs_exist_ok=True)
+        self.inputs = self.folder.with_name(f"{self.folder.name}-inputs")
+        shutil.copytree(folder, self.inputs, symlinks=True, dirs_exist_ok=True)
         self._moves = 0
 
     def __truediv__(self, name):
         return self.folder / name
 
     def start(self, **settings):
-        self._logs = [self._inputs.with_suffix(suffix) for suffix in (".out", ".err")]
+        self._logs = [self.inputs.with_suffix(suffix) for suffix in (".out", ".err")]
         with open(self._logs[0], "w") as out, open(self._logs[1], "w") as err:
             settings = {"stdin": subprocess.DEVNULL, "stdout": out, "env": self.env} | settings
             self.process = subprocess.Popen(self.words, cwd=self.folder, stderr=err, **settings)
@@ -140,8 +140,8 @@ class Job:
     def move(self):
         """Go on in a new folder, which has only the original inputs and the checkpoint."""
         self._moves += 1
-        folder = self._inputs.with_name(f"{self._inputs.name}-moved {self._moves}")
-        shutil.copytree(self._inputs, folder, symlinks=True, copy_function=shutil.copy)
+        folder = self.inputs.with_name(f"{self.inputs.name}-moved {self._moves}")
+        shutil.copytree(self.inputs, folder, symlinks=True, copy_function=shutil.copy)
         if self.checkpoint:
             shutil.copy(self.checkpoint, folder)
         shutil.rmtree(self.folder)

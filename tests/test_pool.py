@@ -7,8 +7,9 @@ import shutil
 import subprocess
 
 import amber_files as amber
+import conda
 import pytest
-from harness import ckptwrap, size, wait_until
+from harness import EXAMPLES, ckptwrap, size, wait_until
 from pool import Pool, PoolJob
 
 pytestmark = [pytest.mark.pool, pytest.mark.xdist_group("pool"), pytest.mark.timeout(900)]
@@ -146,6 +147,32 @@ def test_the_c_example_needs_no_output_list(pool, home, walk, tmp_path):
     arrived = {path.name for path in home.iterdir()} - before
     results = {"walk.log", "walk.result", "walk.state"}
     assert arrived == results | {"job.ckpt", "job.out", "job.err", "job.log"}
+    assert text(job / "job.err").count("protected by") == 1
+
+
+def test_the_python_example_survives_vacates_and_a_killed_starter(pool, home, tmp_path):
+    shutil.copytree(EXAMPLES / "python", home, dirs_exist_ok=True)
+    packing = ["tar", "-I", "gzip -1", "-cf", home / "python.tar.gz", "bin", "lib"]
+    subprocess.run(packing, cwd=conda.environment("python-alone"), check=True)
+    plain = shutil.copytree(home, tmp_path / "plain")
+    stdout = subprocess.check_output(["./run.sh", "600"], cwd=plain, text=True)
+    before = {path.name for path in home.iterdir()}
+    with_timer(home, "2s")
+    job = PoolJob(pool, home)
+    for evict in (job.vacate, job.vacate, job.kill_starter, job.vacate):
+        commits = status(job.spool() / "job.ckpt").get("checkpoints", 0)
+        if evict == job.kill_starter:
+            job.until(lambda n=commits: status(job.spool() / "job.ckpt")["checkpoints"] > n)
+        grows(job, "magnetisation.csv")
+        evict()
+        assert status(job.spool() / "job.ckpt")["checkpoints"] > commits, text(job / "job.err")
+        assert size(job.spool() / "job.ckpt") < 1e6
+    assert job.finish() == 0, text(job / "job.err")
+    result = "magnetisation.csv.gz"
+    assert (job / result).read_bytes() == (plain / result).read_bytes()
+    assert text(job / "job.out") == stdout
+    arrived = {path.name for path in home.iterdir()} - before
+    assert arrived == {result, "job.ckpt", "job.out", "job.err", "job.log"}
     assert text(job / "job.err").count("protected by") == 1
 
 

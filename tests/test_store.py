@@ -177,7 +177,10 @@ def test_status_finds_the_only_checkpoint_in_the_folder(store):
 
 
 def test_extract_stays_inside_its_folder_and_replaces_nothing(store, folder):
-    entries = [store.put_bytes(name, b"x", None) for name in ("../up", "/tmp/abs", "door/in")]
+    entries = [
+        store.put_buffer(name, 1, lambda *_: b"x", None)
+        for name in ("../up", "/tmp/abs", "door/in")
+    ]
     store.commit(manifest(Entry("door", "link", target=".."), *entries), Flags(0))
     assert ckptwrap("extract", "job.ckpt", "--to", "out").returncode == 0
     found = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}

@@ -7,7 +7,7 @@ from ckptwrap.drivers.base import Driver, Job
 from ckptwrap.messages import Refusal
 from ckptwrap.options import suggest
 
-NAMES = ("amber", "hooks")
+NAMES = ("amber", "hooks", "python")
 _MPI_LAUNCHERS = ("mpirun", "mpiexec", "srun")
 _AMBER_PROGRAM = re.compile(r"(sander|pmemd)(\.(MPI|OMP|LES|quick|cuda\w*|hip\w*))*")
 
@@ -27,15 +27,24 @@ def select(job: Job) -> Driver:
         return HooksDriver(job)
 
     names = [os.path.basename(word) for word in job.argv]
-    reach = len(names) if options.driver or names[0] in _MPI_LAUNCHERS else 1
+    is_amber = options.driver == "amber"
+    reach = len(names) if is_amber or names[0] in _MPI_LAUNCHERS else 1
     found = [index for index in range(reach) if _AMBER_PROGRAM.fullmatch(names[index])]
-    if found or options.driver:
+    if is_amber or (found and not options.driver):
         from ckptwrap.drivers.amber.driver import for_job
 
         return for_job(job, program_index=found[0] if found else 0)
 
+    from ckptwrap.drivers.python.command import recognise
     from ckptwrap.drivers.unprotected import Unprotected
 
+    command = recognise(job)
+    if command and not command.blind_flag:
+        from ckptwrap.drivers.python.driver import PythonDriver
+
+        return PythonDriver(job, command)
+    if command:
+        return Unprotected(job, f"Python's {command.blind_flag} shuts ckptwrap out. Leave it out")
     return Unprotected(
         job,
         f"no driver knows {names[0]}. If it saves its own state, name those files with --state",

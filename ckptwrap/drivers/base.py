@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -14,7 +14,10 @@ from ckptwrap.processes import ProcessTree
 
 class Job(Struct, frozen=True):
     argv: list[str]
+    path: str  # of the program
+    environment: Mapping[str, str]
     options: Options
+    journal: str  # the folder of an agent's journal, which lasts as long as the job
     scratch: str  # a folder for the driver to make and use; it is removed after each launch
     is_reserved: Callable[[str], bool]  # whether a name is ckptwrap's or the scheduler's
 
@@ -22,6 +25,7 @@ class Job(Struct, frozen=True):
 class Launch(NamedTuple):
     argv: list[str]
     environment: Mapping[str, str] = {}  # added to the job's own
+    path: str = ""  # of another program to run instead
 
 
 class Running(NamedTuple):
@@ -30,6 +34,25 @@ class Running(NamedTuple):
     tree: ProcessTree
     job_files: Callable[[], dict[str, Signature]]  # the regular files that a snapshot would hold
     out_of_time: Callable[[], bool]
+    # For a driver that keeps a journal: the protected program starts now, resumed or afresh.
+    begin: Callable[[bool], None]
+
+
+class Buffer(NamedTuple):
+    size: int
+    read: Callable[[int, int], bytes | bytearray]  # from an offset, a length; it is read in order
+
+    @classmethod
+    def of(cls, data: bytes) -> "Buffer":
+        return cls(len(data), lambda offset, length: data[offset : offset + length])
+
+
+class Saved(NamedTuple):
+    """What the driver gave with the snapshot that is to be resumed."""
+
+    meta: dict[str, Any]
+    sizes: dict[str, int]  # of the buffers
+    chunks: Callable[[str], Iterator[bytes]]
 
 
 class Snapshot(Struct):
@@ -41,7 +64,9 @@ class Snapshot(Struct):
 
     progress: str = ""
     meta: dict[str, Any] = {}
-    buffers: dict[str, bytes] = {}
+    buffers: dict[str, Buffer] = {}
+    sources: list[str] = []  # files that the program has read, and that must not change
+    deferred: bool = False  # its files are restored at `Running.begin`, not before the launch
     appended: dict[str, int] = {}  # files that only grow, and how much of each belongs to it
     core: list[str] = []  # if these files are as in the last commit, no progress has been made
     answers: bool = False  # it is the save that was requested, not an earlier one
@@ -77,6 +102,10 @@ class Driver:
     outputs: Sequence[str] = ()  # files that the job writes
     overwrites: Sequence[str] = ()  # those of them that it replaces without reading
     startup_seconds = 0.0  # what a launch costs before the work goes on, if known
+    keeps_journal = False  # an agent names each file before the program changes it
+    has_setup = False  # each launch runs something else first, whose files are not the job's
+    wants_save = False  # the program has asked for a checkpoint
+    is_holding = False  # the program has done nothing since the last snapshot
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -84,7 +113,7 @@ class Driver:
     def check_first_start(self) -> None:
         """Raise Refusal if the job must not start from the folder as it is."""
 
-    def prepare(self, saved: Snapshot | None) -> Launch:
+    def prepare(self, saved: Saved | None) -> Launch:
         """The command that starts the program, or resumes it. The job's files are restored."""
         raise NotImplementedError
 

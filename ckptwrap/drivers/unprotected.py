@@ -1,6 +1,6 @@
 """Runs a program that cannot be checkpointed. After an eviction it starts over, cleanly."""
 
-from ckptwrap.drivers.base import Driver, Exit, Job, Launch, Outcome, Snapshot, Verdict
+from ckptwrap.drivers.base import Driver, Exit, Job, Launch, Outcome, Saved, Snapshot, Verdict
 from ckptwrap.messages import SAVED
 
 
@@ -12,7 +12,7 @@ class Unprotected(Driver):
         super().__init__(job)
         self.unprotected_reason = reason
 
-    def prepare(self, saved: Snapshot | None) -> Launch:
+    def prepare(self, saved: Saved | None) -> Launch:
         return Launch(self.job.argv)
 
     def request_save(self, eviction_signal: int | None) -> None:

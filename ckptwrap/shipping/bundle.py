@@ -34,6 +34,8 @@ _UNUSED = re.compile(
     r"|_?tkinter|turtle.*|ensurepip|venv|lib2to3|distutils|pydoc.*|unittest|_?curses.*|readline"
     r"|_?sqlite3|_?ssl|_hashlib|_?g?dbm|nis|_?crypt|_uuid|_?zstd|_codecs_(cn|hk|jp|kr|tw|iso2022)"
 )
+# The job's own Python imports these, so they travel as source.
+_FOR_THE_JOB = (("ckptwrap", "__init__.py"), ("ckptwrap", "agents"))
 
 
 class Bundle(Struct):
@@ -55,11 +57,13 @@ def build(path: str, environment: Mapping[str, str]) -> Bundle:
     members |= _system_libraries(list(native.values()), environment)
 
     # A package with compiled parts cannot be imported from a zip file.
-    unzipped = {name.parts[0] for name in native}
+    unzipped = {"ckptwrap", *(name.parts[0] for name in native)}
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as zipped:
         for name, source in modules.items():
-            if name.suffix == ".py" and name.parts[0] in unzipped:
+            if name.parts[:2] in _FOR_THE_JOB:
+                members[f"packages/{name}"] = source.read_bytes()
+            elif name.suffix == ".py" and name.parts[0] in unzipped:
                 members[f"packages/{name}c"] = _bytecode(name, source)
             elif name.suffix == ".py":
                 zipped.writestr(zipfile.ZipInfo(f"{name}c"), _bytecode(name, source))

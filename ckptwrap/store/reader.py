@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ckptwrap import files
 from ckptwrap.messages import Refusal, say
@@ -93,11 +93,18 @@ class Reader:
                 say(f"a generation of {self.path} is damaged, so it is passed over: {damage}")
         return None
 
+    def shared_length(self, entry: Entry) -> int:
+        """How far, in whole chunks, the file of the entry's name begins as the entry does."""
+        shared = 0
+        with suppress(FileNotFoundError), open(entry.name, "rb") as file:
+            for _, length, checksum in entry.extents:
+                if layout.checksum(file.read(length)) != checksum:
+                    break
+                shared += length
+        return shared
+
     def matches(self, entry: Entry) -> bool:
-        """Whether the file of the entry's name has the entry's content."""
-        with open(entry.name, "rb") as file:
-            sums = [layout.checksum(file.read(length)) for _, length, _ in entry.extents]
-            return sums == [checksum for _, _, checksum in entry.extents] and not file.read(1)
+        return self.shared_length(entry) == entry.size == os.path.getsize(entry.name)
 
     def content(self, entry: Entry) -> bytes:
         return b"".join(map(self.read, entry.extents))

@@ -57,6 +57,10 @@ class Step(Struct):
     buffers: list[Entry] = []
     meta: dict[str, Any] = {}
     stdout_bytes: int = 0
+    deferred: bool = False  # the files are restored once the protected program is reached
+    sources: dict[str, str] = {}  # name: digest, of the files that it was seen to read
+    appended: list[str] = []  # files that it has only appended to
+    strays: list[str] = []  # names that appeared beside it, and may be a neighbour's
     outputs: dict[str, str] = {}  # name: digest, once finished
 
     def entries(self) -> Iterator[Entry]:
@@ -82,6 +86,7 @@ class History(Struct):
     commit_seconds: float = 0.0
     restart_seconds: float = 0.0
     hold_off: float = 0.0  # seconds of the next launch in which a timed request would be futile
+    unprotected: str = ""  # why saving has been given up
     ending: Ending | None = None
     events: list[tuple[float, str]] = []
 

@@ -19,6 +19,8 @@ _HEAD_BYTES = 4096  # a growing file may keep a count in its header, so that is 
 _MOST_SHORT_CHUNKS = 64
 _NEGLIGIBLE_BYTES = 1 << 16
 
+Read = Callable[[int, int], bytes | bytearray]  # from an offset, a length
+
 
 class Writer(Reader):
     """The one process that may change a checkpoint.
@@ -70,13 +72,10 @@ class Writer(Reader):
         mode = stat.S_IMODE(status.st_mode)
         return Entry(name, mode=mode, modified=status.st_mtime_ns, extents=extents)
 
-    def put_bytes(self, name: str, data: bytes, earlier: Entry | None) -> Entry:
-        extents = self._put(lambda at, length: data[at : at + length], len(data), earlier, False)
-        return Entry(name, extents=extents)
+    def put_buffer(self, name: str, size: int, read: Read, earlier: Entry | None) -> Entry:
+        return Entry(name, extents=self._put(read, size, earlier, False))
 
-    def _put(
-        self, read: Callable[[int, int], bytes], size: int, earlier: Entry | None, trust: bool
-    ) -> list[Extent]:
+    def _put(self, read: Read, size: int, earlier: Entry | None, trust: bool) -> list[Extent]:
         candidates = iter(_worth_sharing(earlier.extents) if earlier and self._may_reuse else ())
         extents = []
         offset = 0
@@ -96,7 +95,7 @@ class Writer(Reader):
             offset += length
         return extents
 
-    def _append(self, data: bytes, checksum: int) -> Extent:
+    def _append(self, data: bytes | bytearray, checksum: int) -> Extent:
         files.write_at(self._descriptor, data, self._end)
         self._end += len(data)
         return self._end - len(data), len(data), checksum

@@ -10,6 +10,7 @@ from ckptwrap.messages import Refusal
 from ckptwrap.options import CONFIG_FILE, Options
 from ckptwrap.schedulers.base import Scheduler
 from ckptwrap.supervisor import identity
+from ckptwrap.supervisor.claims import Claims
 from ckptwrap.supervisor.program import Program
 from ckptwrap.supervisor.workspace import Workspace
 
@@ -32,8 +33,19 @@ class Context:
         self.scratch = f"{files.OWN_PREFIX}-{files.short_hash(self.checkpoint)}"
         self._own_names = {self.checkpoint, CONFIG_FILE, *_output_streams()}
         self.program = Program(argv[0], options.lib_dir, environment)
-        self.driver = drivers.select(Job(argv, options, self.scratch, self.is_reserved))
-        self.is_protected = not self.driver.unprotected_reason
+        journal = f"{self.scratch}-undo"
+        self.claims = Claims(journal, self.checkpoint, scheduler.private)
+        self.driver = drivers.select(
+            Job(
+                argv,
+                self.program.path,
+                environment,
+                options,
+                journal,
+                self.scratch,
+                self.is_reserved,
+            )
+        )
         self.transport = scheduler.transport(self.checkpoint, self.is_protected)
         self.arguments = identity.arguments(argv)
 
@@ -54,10 +66,14 @@ class Context:
             is_reserved=self.is_reserved,
         )
 
+    @property
+    def is_protected(self) -> bool:
+        return not self.driver.unprotected_reason
+
     def is_reserved(self, name: str) -> bool:
         return (
             name in self._own_names
-            or name.startswith(f"{self.checkpoint}.damaged")
+            or name.startswith((f"{self.checkpoint}.damaged", f"{self.checkpoint}.cut"))
             or f"{os.sep}{files.OWN_PREFIX}" in f"{os.sep}{name}"
             or self.scheduler.owns(name)
         )

@@ -1,7 +1,6 @@
 """Which job this is: its arguments and the content of its inputs, wherever it runs."""
 
 import os
-import re
 import shlex
 import stat
 from collections.abc import Iterable, Sequence
@@ -13,14 +12,8 @@ STDIN = "<standard input>"
 
 def arguments(argv: Sequence[str]) -> list[str]:
     """The command line, without the path of the job's folder or of a program installed outside."""
-    here = {os.getcwd()}
-    logical = os.environ.get("PWD", "")
-    if os.path.isabs(logical) and os.path.realpath(logical) in here:
-        here.add(logical)
-    paths = "|".join(map(re.escape, sorted(here - {os.sep}, key=len, reverse=True))) or "(?!)"
-    folder = re.compile(rf"(?<![\w./-])(?:{paths})(?![\w.-])")
     program = globs.relative(argv[0])
-    words = (folder.sub(os.curdir, word) for word in argv[1:])
+    words = globs.without_folder(argv[1:])
     return [program if globs.is_inside(program) else os.path.basename(program), *words]
 
 

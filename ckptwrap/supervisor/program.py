@@ -23,7 +23,8 @@ class Program:
                     os.chmod(self.path, os.stat(self.path).st_mode | stat.S_IXUSR)
 
     def start(self, launch: Launch) -> ProcessTree:
-        return ProcessTree(self.path, launch.argv, {**self._environment, **launch.environment})
+        environment = {**self._environment, **launch.environment}
+        return ProcessTree(launch.path or self.path, launch.argv, environment)
 
     def refuse(self, error: OSError) -> NoReturn:
         """Explain why the program could not be started."""

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from ckptwrap.messages import Refusal, say, some
 from ckptwrap.store.layout import Damage, Flags
-from ckptwrap.store.records import History, Identity, Manifest, Step
+from ckptwrap.store.records import Ending, History, Identity, Manifest, Step
+from ckptwrap.store.restore import restore
 from ckptwrap.store.writer import Writer
 from ckptwrap.supervisor import identity
 from ckptwrap.supervisor.context import Context
@@ -22,6 +23,7 @@ class Recovery:
         self._workspace = context.workspace
         self._scheduler = context.scheduler
         self.is_new_job = False
+        self._stdout_at_launch: int | None = None
 
     def recover(self) -> Manifest:
         """The generation to go on from. If it is `finished`, the program must not be run."""
@@ -49,7 +51,7 @@ class Recovery:
 
         self._scheduler.remove_stand_ins()
         try:
-            self.put_back(step, spare=edited)
+            self._prepare_folder(step, spare=edited)
         except Damage as damage:
             raise Refusal(
                 f"the job changed its own inputs, and the copies in {self._store.path} are damaged "
@@ -80,7 +82,9 @@ class Recovery:
         expected = dict(step.baseline.present) if self._is_same_sandbox_job(step) else {}
         copied = {entry.name for entry in step.baseline.originals}
         expected |= {name: step.baseline.present[name] for name in copied} | step.identity.inputs
-        restored = {entry.name for entry in step.files}.union(step.removed)
+        restored = {entry.name for entry in step.files}.union(
+            step.removed, context.claims.all_names()
+        )
         # After a kill nobody saw what the job touched, so it may have been any of its own files.
         suspects = set(history.ending.touched) if history.ending else expected.keys()
         differences, edited = [], set()
@@ -104,16 +108,55 @@ class Recovery:
             return message
         return f"{message}. If the program itself changes that file, name it with --output"
 
+    def _prepare_folder(self, step: Step, spare: Collection[str]) -> None:
+        claims = self._context.claims
+        if not step.deferred:
+            self._workspace.claimed = claims.names()
+            claims.roll_back(spare={entry.name for entry in step.files})
+            self.put_back(step, spare)
+        elif self._context.driver.has_setup:
+            claims.roll_back()
+            self.put_back(replace(_unstarted(step), stdout_bytes=step.stdout_bytes), spare)
+        self._stdout_at_launch = self._context.stdout_bytes()
+
+    def restore_deferred(self, manifest: Manifest) -> None:
+        """The set-up has run again, and the program is about to resume."""
+        step, context = manifest.step, self._context
+        has_setup = context.driver.has_setup
+        generation = manifest.history.checkpoints
+        left = context.claims.prepare_restore(self._store, step, generation, undo=not has_setup)
+        for name in reversed(step.removed):
+            remove(name)
+        if not has_setup:
+            self.put_back(step, left)
+            self._workspace.watch_from(step, context.inputs)
+            return
+        restore(self._store, (entry for entry in step.files if entry.name not in left))
+        if self._stdout_at_launch is not None and self._is_same_sandbox_job(step):
+            self._cut_stdout(self._stdout_at_launch)
+
+    def _cut_stdout(self, length: int) -> None:
+        if (self._context.stdout_bytes() or 0) > length:
+            os.ftruncate(1, length)
+            os.lseek(1, 0, os.SEEK_END)
+
+    def start_over(self, manifest: Manifest, unprotected: str) -> None:
+        self.undo_everything(manifest.step)
+        ending = Ending("failed", time.time(), self._scheduler.slot, [])
+        self._begin(
+            replace(manifest.history, checkpoints=0, unprotected=unprotected, ending=ending)
+        )
+
     def put_back(self, step: Step, spare: Collection[str] = ()) -> None:
         sweep_all = self._is_same_sandbox_job(step)
         delivered = self._scheduler.inputs - step.baseline.present.keys()
         delivered -= {entry.name for entry in step.files}
         self._workspace.put_back(self._store, step, sweep_all, {*spare, *delivered})
-        if sweep_all and (self._context.stdout_bytes() or 0) > step.stdout_bytes:
-            os.ftruncate(1, step.stdout_bytes)
-            os.lseek(1, 0, os.SEEK_END)
+        if sweep_all:
+            self._cut_stdout(step.stdout_bytes)
 
     def undo_everything(self, step: Step) -> None:
+        self._context.claims.roll_back()
         self.put_back(_unstarted(step))
 
     def _adopt_sandbox(self, step: Step) -> None:
@@ -144,6 +187,7 @@ class Recovery:
                 f"this job should start from, then delete {self._store.path}"
             )
         self._scheduler.remove_stand_ins()
+        self._context.claims.roll_back()
         start = replace(_unstarted(step), baseline=replace(baseline, originals=originals))
         self.put_back(start, spare=set(self._context.inputs) - saved.keys())
 
@@ -153,6 +197,8 @@ class Recovery:
         if not store.has_magic() and not store.path.endswith(".ckpt"):
             raise Refusal(f"{store.path} is not a checkpoint. Give --checkpoint a new name")
         self._scheduler.remove_stand_ins()
+        if Flags.FINISHED not in flags:
+            self._context.claims.roll_back()
         known_inputs = {*self._scheduler.inputs, *self._context.overwrites}
         known_inputs |= {n for n in self._context.inputs if not self._workspace.is_declared(n)}
         leftovers = {
@@ -210,6 +256,9 @@ class Recovery:
         self._scheduler.remove_stand_ins()
         driver.check_first_start()
         self.is_new_job = history is None
+        self._workspace.claimed, self._workspace.setup = set(), {}
+        if self.is_new_job:
+            context.claims.discard()  # of a job whose checkpoint has been deleted
 
         def build() -> tuple[Manifest, Flags]:
             digests = {n: context.input_digest(n) for n in (*context.inputs, identity.STDIN)}

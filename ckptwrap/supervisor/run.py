@@ -8,7 +8,8 @@ from contextlib import closing, suppress
 
 from ckptwrap import schedulers
 from ckptwrap.drivers.base import Exit, Running, Verdict
-from ckptwrap.messages import NOT_FOUND, NOTHING_SAVED, SAVED, Refusal, say
+from ckptwrap.files import Signature
+from ckptwrap.messages import NOT_FOUND, NOTHING_SAVED, SAVED, Refusal, StartOver, say
 from ckptwrap.options import Options
 from ckptwrap.processes import ProcessTree
 from ckptwrap.store.writer import Writer
@@ -18,6 +19,7 @@ from ckptwrap.supervisor.identity import is_regular_file
 from ckptwrap.supervisor.recovery import Recovery
 from ckptwrap.supervisor.saver import Saver
 from ckptwrap.supervisor.signals import Signals
+from ckptwrap.supervisor.sources import Sources
 from ckptwrap.supervisor.supervision import Supervision
 from ckptwrap.supervisor.workspace import remove
 
@@ -57,6 +59,7 @@ class Supervisor:
         self._signals = signals
         self._deadline = deadline
         self._recovery = Recovery(context, store)
+        self._first_setup: dict[str, Signature] | None = None
 
     def run(self) -> int:
         stdin_offset = os.lseek(0, 0, os.SEEK_CUR) if is_regular_file(0) else None
@@ -77,7 +80,12 @@ class Supervisor:
             context.scheduler.mark_for_transfer([*manifest.step.outputs, context.checkpoint])
             return 0
         context.workspace.watch_from(manifest.step, context.inputs)
-        self._saver = Saver(context, self._store, manifest)
+        self._sources, self._first_setup = Sources(context), None
+        context.workspace.setup = {}
+        self._saver = Saver(context, self._store, manifest, self._sources)
+        self._driver.unprotected_reason = (
+            self._driver.unprotected_reason or manifest.history.unprotected
+        )
         if not self._recovery.is_new_job:
             self._saver.record_start()
         if self._signals.eviction:
@@ -87,6 +95,10 @@ class Supervisor:
         shutil.rmtree(context.scratch, ignore_errors=True)
         try:
             return self._launch()
+        except StartOver as reason:
+            say(f"starting over: {reason}")
+            self._recovery.start_over(manifest, "" if reason.is_asked_for else str(reason))
+            return None
         except (Refusal, OSError):
             self._saver.record_ending("failed", time.time())
             raise
@@ -107,7 +119,8 @@ class Supervisor:
         launched = time.monotonic()
         launch = driver.prepare(saver.saved_snapshot())
         with closing(driver), closing(context.program.start(launch)) as tree:
-            driver.attach(Running(tree, context.workspace.signatures, self._deadline.is_near))
+            signatures = context.workspace.signatures
+            driver.attach(Running(tree, signatures, self._deadline.is_near, self._begin_program))
             supervision = Supervision(context, saver, self._signals, self._deadline, tree)
             status = supervision.follow()
             duration = time.monotonic() - launched
@@ -119,6 +132,7 @@ class Supervisor:
 
         if status is None:
             return self._leave(supervision.saved_at)
+        context.workspace.setup = self._first_setup or {}  # for every step's results to count
         if verdict is Verdict.FINISHED:
             saver.record_finish()
             self._mark_for_transfer()
@@ -132,6 +146,20 @@ class Supervisor:
             saver.history.hold_off = 2 * duration
         saver.record_ending("restart", time.time())
         return None
+
+    def _begin_program(self, resumes: bool) -> None:
+        context, manifest = self._context, self._saver.manifest
+        if resumes:
+            undone = () if self._driver.has_setup else context.claims.names()
+            self._sources.check(manifest.step, undone)
+        if self._driver.has_setup:
+            context.claims.mark_start()
+            context.workspace.pass_over_setup()
+            if self._first_setup is None:
+                self._first_setup = context.workspace.setup
+        if resumes:
+            self._recovery.restore_deferred(manifest)
+        self._sources.begin(manifest.step if resumes else None)
 
     def _let_pipes_drain(self, tree: ProcessTree) -> None:
         """What the program piped its output to may still be writing it out."""
@@ -175,6 +203,8 @@ class Supervisor:
         evicted = self._signals.eviction is not None
         step = saver.manifest.step
         spoiled = saver.spoiled_inputs()
+        if self._driver.is_holding and saver.is_current:
+            context.claims.seal(saver.history.checkpoints)
         saver.record_ending(
             "evicted" if evicted else "restart", stopped_at - self._driver.startup_seconds
         )

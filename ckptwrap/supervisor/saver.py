@@ -10,12 +10,13 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from ckptwrap import files, globs
-from ckptwrap.drivers.base import Snapshot
+from ckptwrap.drivers.base import Saved, Snapshot
 from ckptwrap.messages import explain, say
 from ckptwrap.store.layout import Flags
 from ckptwrap.store.records import Ending, Entry, History, Manifest, Step
 from ckptwrap.store.writer import Writer
 from ckptwrap.supervisor.context import Context
+from ckptwrap.supervisor.sources import Sources
 
 _CLOCK_TICK_NS = 2 * 10**9  # a file this fresh could change again and keep its time stamp
 _DEAD_SPACE_WHILE_RUNNING = 1.0  # as a share of the live data
@@ -37,12 +38,16 @@ class Staged(NamedTuple):
 class Saver:
     """A failure to save is reported here and goes no further: the last commit stays good."""
 
-    def __init__(self, context: Context, store: Writer, manifest: Manifest) -> None:
+    def __init__(
+        self, context: Context, store: Writer, manifest: Manifest, sources: Sources
+    ) -> None:
         self._context = context
+        self._sources = sources
         self._store = store
         self.manifest = manifest
         self._staged: list[Staged] = []  # at most a sound one, and a provisional one after it
         self.has_progressed = False
+        self.is_current = False  # the last snapshot that was offered is committed
         self._signatures: Signatures = {}  # of the files as committed
         self._counted_until = time.monotonic()
         self._last_failure = ""
@@ -67,12 +72,13 @@ class Saver:
         touched = self._context.workspace.touched()
         return [name for name in touched if name not in held and step.baseline.present.get(name)]
 
-    def saved_snapshot(self) -> Snapshot | None:
+    def saved_snapshot(self) -> Saved | None:
         step = self.manifest.step
         if step.state != "resumable":
             return None
-        buffers = {entry.name: self._store.content(entry) for entry in step.buffers}
-        return Snapshot(step.progress, step.meta, buffers)
+        buffers = {entry.name: entry for entry in step.buffers}
+        sizes = {name: entry.size for name, entry in buffers.items()}
+        return Saved(step.meta, sizes, lambda name: map(self._store.read, buffers[name].extents))
 
     @contextmanager
     def _reporting_failure(self, what: str) -> Iterator[None]:
@@ -93,6 +99,7 @@ class Saver:
         self._store.discard()
 
     def stage(self, snapshot: Snapshot) -> bool:
+        self.is_current = False
         if snapshot.provisional and self.sound and self._store.uncommitted > _MOST_STAGED_BYTES:
             self.commit()  # it must be kept, and only a commit lets dead space be reclaimed
         if (snapshot.provisional or snapshot.amends) and self.sound:
@@ -102,25 +109,39 @@ class Saver:
         started = time.monotonic()
         with self._reporting_failure("save"):
             old = self._staged[0].step if self._staged else self.manifest.step
+            workspace, claims = self._context.workspace, self._context.claims
+            if not snapshot.deferred:
+                workspace.setup = {}
+            workspace.claimed = claims.names()
             entries, signatures = self._put_files(snapshot, old)
             earlier = {entry.name: entry for entry in old.buffers}
-            touched = self._context.workspace.touched()
-            gone = {*old.removed, *touched, *(entry.name for entry in old.files)}
+            own = {entry.name for entry in entries}
             step = replace(
                 old,
                 state="resumable",
                 progress=snapshot.progress,
                 meta=snapshot.meta,
                 files=entries,
-                removed=sorted(n for n in gone & old.baseline.present.keys() if _is_gone(n)),
+                removed=sorted(self._removed(old) | claims.removed()),
                 buffers=[
-                    self._store.put_bytes(name, data, earlier.get(name))
-                    for name, data in snapshot.buffers.items()
+                    self._store.put_buffer(name, *buffer, earlier.get(name))
+                    for name, buffer in snapshot.buffers.items()
                 ],
                 stdout_bytes=self._context.stdout_bytes() or 0,
+                deferred=snapshot.deferred,
+                appended=sorted(claims.appended()),
             )
+            if snapshot.deferred:
+                step.sources = self._sources.fingerprints(snapshot.sources, own | workspace.claimed)
+                step.strays = self._sources.strays(own)
             self._staged.append(Staged(snapshot, step, signatures, time.monotonic() - started))
         return bool(self._staged)
+
+    def _removed(self, old: Step) -> set[str]:
+        workspace = self._context.workspace
+        changed = {*old.removed, *workspace.touched(), *(entry.name for entry in old.files)}
+        known = old.baseline.present.keys() & (workspace.setup or old.baseline.present)
+        return set(filter(_is_gone, changed & known))
 
     def _put_files(self, snapshot: Snapshot, old: Step) -> tuple[list[Entry], Signatures]:
         earlier = {entry.name: entry for entry in old.files}
@@ -166,6 +187,7 @@ class Saver:
             self.manifest, self._signatures, self._last_failure = manifest, staged.signatures, ""
             history.commit_seconds = staged.seconds + time.monotonic() - started
             self.has_progressed |= is_progress
+            self.is_current = True
             return is_progress
         return False
 
@@ -225,6 +247,7 @@ class Saver:
         baseline = replace(old.baseline, originals=[])
         step = Step(old.identity, old.driver, old.fidelity, baseline, state="finished")
         try:
+            workspace.claimed = self._context.claims.all_names()
             for name in workspace.job_files():
                 if digest := workspace.digest(name):
                     files.sync(name)
@@ -235,6 +258,8 @@ class Saver:
             # Left as it is, the checkpoint would have the next run undo the results.
             say(f"the job finished, but that could not be recorded: {explain(error)}")
             os.truncate(self._store.path, 0)
+        with self._reporting_failure("tidy up"):
+            self._context.claims.discard()
 
 
 def _sums(step: Step, names: set[str]) -> dict[str, list[int]]:

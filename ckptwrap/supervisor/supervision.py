@@ -88,9 +88,8 @@ class Supervision:
                     self._interval = 0.0  # it is a request to save, and must be counted as one
                 else:
                     tree.send(number)
-            if self._state is State.WORKING and self._time_in_state() >= self._interval:
-                self._enter(State.SAVING)
-                driver.request_save(None)
+            if self._time_in_state() >= self._interval:
+                self._ask_for_save()
             self._collect()
             if self._state is State.LEAVING:
                 return None
@@ -99,6 +98,11 @@ class Supervision:
                 self._compact_if_due()
             descriptors, seconds = driver.wake_on()
             signals.wait(min(seconds, self._time_to_next_duty()), descriptors)
+
+    def _ask_for_save(self) -> None:
+        if self._state is State.WORKING:
+            self._enter(State.SAVING)
+            self._driver.request_save(None)
 
     def _time_in_state(self) -> float:
         return time.monotonic() - self._entered
@@ -126,6 +130,8 @@ class Supervision:
         except OSError as error:
             saver.report_failure("save", error)
             snapshot = None
+        if self._driver.wants_save:
+            self._ask_for_save()
         if self._state is State.WORKING and snapshot:
             saver.stage(snapshot)
         elif self._state is State.SAVING:

@@ -34,6 +34,8 @@ class Workspace:
         self._digests: dict[tuple[int, Signature], str] = {}
         self._untouched: dict[str, Signature] = {}  # as they were before the job
         self._followed: set[str] = set()  # links that the user made, which stand for their files
+        self.claimed: set[str] = set()  # what an agent has seen the program write
+        self.setup: dict[str, Signature] = {}  # what was there when the protected program began
 
     def is_declared(self, name: str) -> bool:
         return name in self.names or globs.matches(name, self.patterns)
@@ -54,7 +56,7 @@ class Workspace:
 
     def scan(self) -> Listing:
         """Every file, link and folder that could be the job's."""
-        declared = {*self.names, *globs.expand(self.patterns)}
+        declared = {*self.names, *self.claimed, *globs.expand(self.patterns)}
         names = {name for name in declared if not self._is_left_out(name)}
         listing = {}
         for name in sorted(names.union(self._walk("")) if self.private else names):
@@ -103,8 +105,16 @@ class Workspace:
 
     def job_files(self) -> Listing:
         """What the job has created or changed."""
-        listing = self.scan()
-        return {n: each for n, each in listing.items() if self._untouched.get(n) != _mark(each)}
+        return {
+            name: each
+            for name, each in self.scan().items()
+            if _mark(each) not in (self._untouched.get(name), self.setup.get(name))
+        }
+
+    def pass_over_setup(self) -> None:
+        """What has been made so far will be made again at each launch, and is not the job's."""
+        self.claimed = set()
+        self.setup = {name: _mark(each) for name, each in self.scan().items()}
 
     def signatures(self) -> dict[str, Signature]:
         """Of the job's regular files, declared ones that it has yet to change included."""
@@ -137,7 +147,8 @@ class Workspace:
         wanted = {entry.name: entry for entry in (*baseline.originals, *step.files)}
         removed = set(step.removed)
         wanted = {name: each for name, each in wanted.items() if name not in removed | spared}
-        self._check_names(wanted)
+        if not step.deferred:  # such a checkpoint runs code, so it is trusted in any case
+            self._check_names(wanted)
 
         declared_then = set(baseline.names)
         for name, status in reversed(self.scan().items()):  # a folder's contents before the folder
@@ -155,7 +166,11 @@ class Workspace:
         restore(store, wanted.values())
 
     def _check_names(self, entries: Mapping[str, Entry]) -> None:
-        if strays := [n for n in entries if not globs.is_inside(n) and not self.is_declared(n)]:
+        if strays := [
+            n
+            for n in entries
+            if not globs.is_inside(n) and not self.is_declared(n) and n not in self.claimed
+        ]:
             raise Refusal(
                 f"the checkpoint holds {some(strays)}, outside this folder, which this command "
                 "does not name. Run it with the same --state and --output as before"

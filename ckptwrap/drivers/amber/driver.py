@@ -15,7 +15,17 @@ from ckptwrap.drivers.amber.periodic import Molecules, Vector
 from ckptwrap.drivers.amber.restart import Restart, read_coordinates
 from ckptwrap.drivers.amber.simulation import Simulation
 from ckptwrap.drivers.amber.streams import ALL
-from ckptwrap.drivers.base import Driver, Exit, Job, Launch, Outcome, Snapshot, Verdict
+from ckptwrap.drivers.base import (
+    Buffer,
+    Driver,
+    Exit,
+    Job,
+    Launch,
+    Outcome,
+    Saved,
+    Snapshot,
+    Verdict,
+)
 from ckptwrap.drivers.unprotected import Unprotected
 from ckptwrap.messages import Refusal, explain, some
 
@@ -87,12 +97,12 @@ class AmberDriver(Driver):
             ):
                 raise Refusal(f"cannot write {name}. Check that its folder exists, and is yours")
 
-    def prepare(self, saved: Snapshot | None) -> Launch:
+    def prepare(self, saved: Saved | None) -> Launch:
         self._cut = msgspec.convert(saved.meta, Cut) if saved else Cut()
         coordinates = {}
         seed = 0
         if saved:
-            self._restart = coordinates["-c"] = Restart(saved.buffers[_RESTART_BUFFER])
+            self._restart = coordinates["-c"] = Restart(b"".join(saved.chunks(_RESTART_BUFFER)))
             if self._rescales:
                 coordinates["-ref"] = self._scaled_reference()
             seed = self._new_seed() if modes.draws_random_numbers(self._mdin) else 0
@@ -180,7 +190,7 @@ class AmberDriver(Driver):
         return Snapshot(
             progress=f"step {self._cut.step} of {self._mdin.steps}",
             meta=msgspec.to_builtins(self._cut),
-            buffers={_RESTART_BUFFER: self._restart.data},
+            buffers={_RESTART_BUFFER: Buffer.of(self._restart.data)},
             appended={streams[key].target: size for key, size in self._cut.sizes.items()},
             answers=answers,
         )

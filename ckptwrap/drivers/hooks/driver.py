@@ -8,7 +8,17 @@ import time
 from msgspec.structs import replace
 
 from ckptwrap import globs
-from ckptwrap.drivers.base import Driver, Exit, Job, Launch, Outcome, Running, Snapshot, Verdict
+from ckptwrap.drivers.base import (
+    Driver,
+    Exit,
+    Job,
+    Launch,
+    Outcome,
+    Running,
+    Saved,
+    Snapshot,
+    Verdict,
+)
 from ckptwrap.drivers.hooks.asking import Asker, request_files
 from ckptwrap.drivers.hooks.saves import Save, Saves
 from ckptwrap.messages import SAVED, Refusal, say, some
@@ -36,7 +46,7 @@ class HooksDriver(Driver):
         asked_by = map(globs.relative, request_files(job.options.hook or ""))
         self.outputs = [name for name in asked_by if not globs.matches(name, job.options.state)]
 
-    def prepare(self, saved: Snapshot | None) -> Launch:
+    def prepare(self, saved: Saved | None) -> Launch:
         meta = saved.meta if saved else {}
         self._saves = Saves(self.job, meta.get("rounds", {}))
         self._carries_on |= meta.get("carries_on", False)

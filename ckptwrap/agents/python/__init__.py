@@ -1,0 +1,1 @@
+"""The agent in a job's own Python. docs/python-agent.md describes its method."""

@@ -1,0 +1,1 @@
+"""Reads and writes what CPython keeps to itself. Only this package knows its layouts."""

@@ -1,0 +1,39 @@
+"""Matplotlib: its parameters, and the figures that pyplot holds."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ckptwrap.agents.python.basics import Call
+
+_matplotlib: Any = sys.modules["matplotlib"]
+
+
+def early_settings() -> Iterator[Call]:
+    """A figure that is loaded needs the backend."""
+    original = dict(dict.items(_matplotlib.rcParamsOrig))
+    changed = {
+        k: v for k, v in dict.items(_matplotlib.rcParams) if repr(v) != repr(original.get(k))
+    }
+    if isinstance(backend := dict.get(_matplotlib.rcParams, "backend"), str):
+        yield Call(_matplotlib.use, backend)
+    changed.pop("backend", None)
+    yield Call(dict.update, _matplotlib.rcParams, changed)
+
+
+def settings() -> Iterator[Call]:
+    if "matplotlib.pyplot" in sys.modules:
+        managers = _matplotlib._pylab_helpers.Gcf.figs
+        yield Call(_set_figures, [(n, each.canvas.figure) for n, each in managers.items()])
+
+
+def _set_figures(figures: list[tuple[int, Any]]) -> None:
+    """Loading has opened them, but under other numbers and in another order."""
+    managers = _matplotlib._pylab_helpers.Gcf.figs
+    managers.clear()
+    for number, figure in figures:
+        managers[number] = figure.canvas.manager
+        managers[number].num = number
+        setattr(figure, "_number" if "_number" in vars(figure) else "number", number)

@@ -1,0 +1,173 @@
+"""PyTorch: tensors with their gradients and shared storage, optimisers, loaders and settings."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+from ckptwrap.agents.python.basics import Blocked, Call, Reduction, staged
+from ckptwrap.agents.python.blocks import Block
+from ckptwrap.agents.python.pickler import Pickler, reduces
+from ckptwrap.agents.python.values.instances import exactly
+
+_DETACH = "If no gradient is wanted from it, compute it under torch.no_grad(), or .detach() it"
+
+
+@reduces("torch.Tensor", may_be_shared=False)
+def _tensor(pickler: Pickler, tensor: Any) -> Reduction:
+    node = tensor.grad_fn
+    if node is not None and not _is_spent(node):
+        raise Blocked("a tensor that backward() could still be called on", _DETACH)
+    if tensor.is_leaf and (
+        tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None)
+    ):
+        raise Blocked("a tensor with a gradient hook", "Change the gradients in the loop instead")
+    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    kind = type(tensor)
+    is_ordinary = kind in (torch.Tensor, torch.nn.Parameter, getattr(torch.nn, "Buffer", None))
+    if not (is_dense and is_ordinary) or tensor.is_conj() or tensor.is_neg() or tensor.is_meta:
+        if tensor.requires_grad and not tensor.is_meta:
+            raise Blocked(f"a {tensor.layout} {kind.__name__} that needs gradients", _DETACH)
+        return NotImplemented
+    storage = tensor.untyped_storage()
+    shared = pickler.once(("storage", storage._cdata), storage, lambda: _storage(pickler, storage))
+    form = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    origin = tensor.requires_grad if node is None else type(node).__name__
+    gradient = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    make = Call(_new_tensor, kind, shared, tensor.dtype, form, origin)
+    return staged(make, _finish_tensor, gradient, vars(tensor))
+
+
+def _storage(pickler: Pickler, storage: Any) -> Call:
+    length, device = storage.nbytes(), storage.device
+    if device.type == "cpu" and length and not storage.resizable():  # NumPy shares it
+        return Call(_borrowed_storage, pickler.blocks.borrow(storage.data_ptr(), length, storage))
+    host = storage.cpu()
+    owned = pickler.blocks.own(Block(host.data_ptr(), length, host, (_allocate, (length,))))
+    return Call(_on_device, owned, str(device))
+
+
+def _allocate(length: int) -> tuple[Any, int]:
+    storage = torch.UntypedStorage(length)
+    return storage, storage.data_ptr()
+
+
+def _borrowed_storage(buffer: Any) -> Any:
+    return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+
+
+def _on_device(storage: Any, device: str) -> Any:
+    whole = torch.empty(0, dtype=torch.uint8).set_(storage)
+    return storage if device == "cpu" else whole.to(device).untyped_storage()
+
+
+def _new_tensor(kind: Any, storage: Any, dtype: Any, form: Any, origin: bool | str) -> Any:
+    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *form)
+    if isinstance(origin, str):
+        return _spent_function(origin).apply(torch.empty(0, requires_grad=True), [tensor])
+    if kind is torch.Tensor:
+        return tensor.requires_grad_(origin)
+    return torch.Tensor._make_subclass(kind, tensor, origin)
+
+
+def _finish_tensor(tensor: Any, gradient: Any, attributes: dict[str, Any]) -> None:
+    if gradient is not None:
+        tensor.grad = gradient
+    vars(tensor).update(attributes)
+
+
+def _is_spent(root: Any) -> bool:
+    """Whether backward() would fail: it has run already, or the weights have moved on."""
+    pending, seen = [root], {root}
+    for node in pending:
+        if getattr(node, "is_spent", False):
+            return True
+        try:
+            kind: Any = type(node)
+            for name in _saved_names(kind):
+                getattr(node, name)
+        except RuntimeError:
+            return True
+        following = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= following
+        pending += following
+    return False
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_") or name == "saved_tensors"]
+
+
+@cache
+def _spent_function(name: str) -> Any:
+    """Gives a tensor a graph that prints under that name, and fails as the original would."""
+
+    def backward(*_: Any) -> Any:
+        raise RuntimeError("backward() through a graph that was already spent when the job resumed")
+
+    methods = {"forward": lambda _, __, box: box[0], "backward": backward}
+    meta: Any = type(torch.autograd.Function)
+    function = meta(
+        name, (torch.autograd.Function,), {k: staticmethod(v) for k, v in methods.items()}
+    )
+    function._backward_cls.__name__, function._backward_cls.is_spent = name, True
+    return function
+
+
+@reduces("torch.Generator")
+def _generator(_: Pickler, generator: Any) -> Reduction:
+    make = Call(torch.Generator, str(generator.device))
+    return staged(make, torch.Generator.set_state, generator.get_state())
+
+
+@reduces("torch.Optimizer")
+def _optimiser(pickler: Pickler, optimiser: Any) -> Reduction:
+    """Its own pickling drops its hooks, and what a subclass or a scheduler has added."""
+    pickler.later.append(Call(operator.methodcaller("_patch_step_function"), optimiser))
+    return exactly(pickler, optimiser)
+
+
+@reduces("torch._SingleProcessDataLoaderIter", "torch.Module", "torch.GradScaler")
+def _whole(pickler: Pickler, value: Any) -> Reduction:
+    return exactly(pickler, value)
+
+
+@reduces("torch._MultiProcessingDataLoaderIter")
+def _loader_with_workers(_: Pickler, value: Any) -> Reduction:
+    raise Blocked("a DataLoader with workers", "Use num_workers=0, or let it save between epochs")
+
+
+def settings() -> Iterator[Call]:
+    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+    if modes or torch._C._is_any_autocast_enabled() or torch.is_inference_mode_enabled():
+        raise Blocked(
+            "torch is under autocast, inference_mode, a default device or another mode",
+            "Keep that to a `with` block inside the loop",
+        )
+    yield Call(torch.set_default_dtype, torch.get_default_dtype())
+    yield Call(torch.set_num_threads, torch.get_num_threads())
+    yield Call(torch.set_grad_enabled, torch.is_grad_enabled())
+    yield Call(torch.set_anomaly_enabled, torch.is_anomaly_enabled())
+    yield Call(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    yield Call(_set_printing, dict(vars(torch._tensor_str.PRINT_OPTS)))
+    yield Call(torch.set_rng_state, torch.get_rng_state())
+    if torch.are_deterministic_algorithms_enabled():
+        yield Call(_be_deterministic, torch.is_deterministic_algorithms_warn_only_enabled())
+    if torch.cuda.is_initialized():
+        yield Call(torch.cuda.set_device, torch.cuda.current_device())
+        yield Call(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+    else:  # the seed waits for CUDA's first use
+        yield Call(torch.cuda.manual_seed_all, torch.initial_seed())
+
+
+def _set_printing(options: dict[str, Any]) -> None:
+    vars(torch._tensor_str.PRINT_OPTS).update(options)
+
+
+def _be_deterministic(warn_only: bool) -> None:
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)

@@ -1,0 +1,212 @@
+"""Takes a snapshot: the modules' variables, the calls in progress, and the settings."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dis
+import gc
+import itertools
+import operator
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from ckptwrap.agents.python import (
+    contexts,
+    loading,
+    origins,
+    reading,
+    settings,
+    stack,
+    surroundings,
+    wishes,
+)
+from ckptwrap.agents.python.basics import CLOSE_IT, Blocked, Call
+from ckptwrap.agents.python.blocks import Buffer
+from ckptwrap.agents.python.interpreter import frames, sets, texts
+from ckptwrap.agents.python.libraries import others
+from ckptwrap.agents.python.pickler import Pickler, Shared
+from ckptwrap.agents.python.tracking import Tracker
+from ckptwrap.agents.python.values import definitions, iterators, streams  # noqa: F401
+
+_MADE_BY_IMPORT = {"__builtins__", "__loader__", "__spec__", "__cached__", "__warningregistry__"}
+_RECURSION_ROOM = 3000
+_shared = Shared()
+
+
+def take(frame: FrameType, tracker: Tracker) -> list[Buffer]:
+    """Raises Blocked. The buffers are the live arrays, so the script must stay where it is."""
+    if not frames.is_as_expected() or not texts.is_as_expected():
+        raise Blocked("this build of Python is laid out in its own way", "Use an ordinary CPython")
+    limit, collects, filters = sys.getrecursionlimit(), gc.isenabled(), list(warnings.filters)
+    sys.setrecursionlimit(limit + _RECURSION_ROOM)
+    gc.disable()
+    try:
+        activations = stack.capture(frame)
+        for callback in wishes.before_save:
+            callback()
+        surroundings.check_threads()
+        own = (settings.interpreter(limit, collects), settings.warning_filters(filters))
+        calls = [*itertools.chain(*own)]
+        with _without_warnings():
+            try:
+                return _Snapshot(tracker, activations, calls, flat=False).buffers()
+            except RecursionError:
+                return _Snapshot(tracker, activations, calls, flat=True).buffers()
+    finally:
+        sys.setrecursionlimit(limit)
+        if collects:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """catch_warnings would make each of the script's own warnings show once more."""
+    filters: Any = warnings.filters
+    filters.insert(0, ("ignore", None, Warning, None, 0))
+    try:
+        yield
+    finally:
+        del filters[0]
+
+
+class _Snapshot:
+    def __init__(
+        self, tracker: Tracker, activations: list[stack.Activation], calls: list[Call], flat: bool
+    ) -> None:
+        self._tracker, self._activations, self._calls = tracker, activations, calls
+        self._pickler = Pickler(_shared, flat)
+        self._adapters = loading.adapters()
+
+    def buffers(self) -> list[Buffer]:
+        pickler, tracker = self._pickler, self._tracker
+        # A left-out object that only we still hold has served.
+        wishes.left_out[:] = [each for each in wishes.left_out if sys.getrefcount(each[0]) > 2]
+        changes = list(reading.library_changes())
+        _shared.refresh()
+        _shared.assigned = {id(value) for _, value in changes}
+        everything = gc.get_objects()
+        streams.flush_all(everything)
+        known_sets = list(itertools.compress(everything, _are_sets(everything)))
+        del everything
+        counts = list(map(sys.getrefcount, known_sets))
+
+        self._name_fixed_objects()
+        self._dump_settings("early_settings")
+        self._dump_modules()
+        self._dump_stack()
+        self._dump("what the script assigned in a library", [call for call, _ in changes])
+        self._dump("the state of a library", list(reading.hidden_state()))
+        self._dump("ckptwrap's callbacks", loading.wishes_call())
+        self._dump("an object inside another", None)
+        self._dump("the logging set-up", list(settings.loggers()))
+        self._dump("stdin", list(surroundings.standard_descriptors(tracker)))
+        self._dump("the exception being handled", Call(loading.note_error, sys.exc_info()[1]))
+        self._dump_settings("settings")
+        self._dump("a setting of the interpreter", self._calls)
+        self._dump("an object inside another", None)
+        # The pickler now holds each set that it has met, which shows in the reference count.
+        held = map(operator.lt, counts, map(sys.getrefcount, known_sets))
+        met = [each for each in itertools.compress(known_sets, list(held)) if len(each)]
+        self._dump("a set", [Call(sets.rearrange, x, *sets.arrangement(x)) for x in met])
+        surroundings.check_descriptors(tracker, pickler.open_paths)
+
+        plan, buffers = pickler.blocks.plan()
+        world = surroundings.describe(tracker)
+        header = b"".join(pickle.dumps(each, 5) for each in (world, settings.clocks(), plan))
+        return [
+            Buffer(loading.WORLD, [memoryview(header)]),
+            Buffer(loading.OBJECTS, [pickler.stream.getbuffer()]),
+            *buffers,
+        ]
+
+    def _dump(self, holder: Any, value: Any) -> None:
+        """With no value, it adds what earlier objects have put off."""
+        try:
+            self._pickler.finish() if value is None else self._pickler.dump(value)
+        except RecursionError:
+            if not self._pickler.flat:
+                raise
+            raise Blocked(f"{_named(holder)} is nested too deeply", "Store it flatter") from None
+        except Blocked as blocked:
+            raise Blocked(f"{_named(holder)} holds {blocked}", blocked.remedy) from None
+        except Exception as error:
+            raise Blocked(f"{_named(holder)} cannot be saved: {error}", CLOSE_IT) from None
+
+    def _dump_settings(self, kind: str) -> None:
+        for adapter in (*self._adapters, others):
+            self._dump("a library's setting", list(getattr(adapter, kind, list)()))
+
+    def _name_fixed_objects(self) -> None:
+        modules = origins.user_modules().values()
+        pairs = [(value, Call(loading.Absent)) for value, _ in wishes.left_out]
+        pairs += [(vars(module), Call(vars, module)) for module in (builtins, *modules)]
+        pairs += streams.standard_streams()
+        held = (x for module in modules for x in vars(module).values())
+        for value in (sys.argv, sys.path, sys.modules, *held):
+            if type(value) in (dict, list, set) and (call := _shared.find(value)):
+                pairs.append((value, call))
+        self._pickler.substitute(pairs)
+
+    def _dump_variable(self, name: str, value: Any, holder: Any, call: Call) -> None:
+        self._pickler.blocks.variable = name, value
+        self._dump(holder, call)
+        self._pickler.blocks.variable = "other", None
+
+    def _dump_modules(self) -> None:
+        modules = list(origins.user_modules().values())
+        # The script itself imports the others, so it comes last.
+        for module in sorted(modules, key=lambda each: each.__name__ == "__main__"):
+            prefix = "" if module.__name__ == "__main__" else f"{module.__name__}."
+            code = None if prefix else self._activations[0].code
+            for name, value in list(vars(module).items()):
+                if name not in _MADE_BY_IMPORT:
+                    call = Call(operator.setitem, vars(module), name, value)
+                    holder = prefix + name, name, code
+                    self._dump_variable(f"{prefix}{name}", value, holder, call)
+
+    def _dump_stack(self) -> None:
+        for each in self._activations:
+            code, names = each.code, frames.variable_names(each.code)
+            where = stack.describe(each)
+            try:
+                contexts.check(each.slots[len(names) :])
+            except Blocked as blocked:
+                raise Blocked(f"{where} is inside {blocked}", blocked.remedy) from None
+            namespace = definitions.namespace_of(self._pickler, each.namespace)
+            traits = each.position, each.blocks, each.call, each.constructs
+            self._dump(where, Call(loading.add_activation, code, namespace, *traits))
+            for name, value in itertools.zip_longest(names, each.slots):
+                holder = (name, name, code) if name else f"the loop or `with` block around {where}"
+                label = f"{code.co_name.strip('<>')}.{name or 'stack'}"
+                self._dump_variable(label, value, holder, Call(loading.add_slot, value))
+
+
+def _are_sets(objects: list[Any]) -> Iterable[bool]:
+    kinds = list(map(type, objects))
+    wanted = {kind for kind in set(kinds) if issubclass(kind, (set, frozenset))}
+    return map(wanted.__contains__, kinds)
+
+
+def _named(holder: str | tuple[str, str, CodeType | None]) -> str:
+    """A variable comes with the line that first assigns it."""
+    if isinstance(holder, str):
+        return holder
+    shown, name, code = holder
+    if code is None:
+        return f"the variable `{shown}`"
+    starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
+    for each in dis.get_instructions(code):
+        line = starts.get(each.offset) or line
+        targets = each.argval if isinstance(each.argval, tuple) else (each.argval,)
+        if each.opname.startswith("STORE_") and each.opname != "STORE_ATTR" and name in targets:
+            break
+    else:
+        line = 0 if code.co_name == "<module>" else code.co_firstlineno
+    where = os.path.basename(code.co_filename) + (f" line {line}" if line else "")
+    return f"the variable `{shown}` ({where})"

@@ -1,0 +1,1 @@
+"""Python scripts, saved from within by ckptwrap.agents.python."""

@@ -1,0 +1,83 @@
+"""One Python process of the job, as the driver sees it."""
+
+import os
+import signal
+import socket
+import stat
+import struct
+from contextlib import suppress
+
+import psutil
+
+from ckptwrap.agents.channel import Channel
+from ckptwrap.drivers.base import Buffer
+from ckptwrap.processes import inode
+
+_SOCKET_BYTES = 1 << 20
+_HARMLESS_HELPER = "resource_tracker import main"  # multiprocessing's, which outlives its pools
+
+
+class Peer(Channel):
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        self.pid: int = struct.unpack("3i", credentials)[0]
+        self._unread = 0
+
+    def is_descendant(self) -> bool:
+        """Anyone on the machine could connect."""
+        with suppress(psutil.Error):
+            return psutil.Process() in psutil.Process(self.pid).parents()
+        return False
+
+    def prod(self) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGURG)  # which is ignored by default, so it can do no harm
+
+    def buffer(self, index: int, size: int) -> Buffer:
+        """It is read from the script's own memory, once and in order, while the script waits."""
+
+        def read(offset: int, length: int) -> bytearray:
+            if not offset:
+                self.send("send", index)
+                self._unread = size
+            self._unread -= length
+            return self.read(length)
+
+        return Buffer(size, read)
+
+    def answer(self, *message: str) -> None:
+        """Lets the script go on, even if a save was given up half way through a buffer."""
+        while self._unread:
+            self._unread -= len(self.read(min(self._unread, _SOCKET_BYTES)))
+        self.send(*message)
+
+    def redirections(self) -> tuple[list[int], str]:
+        """Its output descriptors that a shell has pointed at files, and why it cannot be saved."""
+        own = {inode(f"/proc/self/fd/{number}") for number in (1, 2)}
+        files, obstacle = [], ""
+        for number in (1, 2):
+            path = f"/proc/{self.pid}/fd/{number}"
+            if inode(path) in own or not inode(path):
+                continue
+            if os.path.isfile(path):
+                files.append(number)
+            elif stat.S_ISFIFO(os.stat(path).st_mode):
+                obstacle = (
+                    "the shell pipes Python's output to another program, which a resume would "
+                    "start over. Redirect it to a file with > instead"
+                )
+        return files, obstacle
+
+    def companion(self) -> str:
+        """The name of a process of the job that is neither this one, nor waiting for it."""
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            line = {process, *process.parents()}
+            for other in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    is_live = other not in line and other.status() != psutil.STATUS_ZOMBIE
+                    if is_live and _HARMLESS_HELPER not in " ".join(other.cmdline()):
+                        return other.name()
+        return ""

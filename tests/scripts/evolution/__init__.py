@@ -1,0 +1,1 @@
+print("evolution is loaded")

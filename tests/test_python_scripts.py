@@ -1,0 +1,44 @@
+"""Scripts as scientists write them, each through five evictions across folders."""
+
+import shutil
+
+import pytest
+from harness import TOP
+from python_jobs import PacedJob, assert_resumes, environment, python_of, results, run_plain
+
+pytestmark = pytest.mark.slow
+
+SCRIPTS = TOP / "tests/scripts"
+BLOCKERS = {
+    "database.py": "the variable `connection` (database.py line 5) holds a sqlite3.Connection",
+    "workers.py": "is running",
+}
+NEED_ONLY_NUMPY = ["cached.py", "dynamics.py", "genetic.py", "heat.py", "pi.py", "reads.py"]
+
+
+def prepare(folder, name, python):
+    shutil.copy(SCRIPTS / name, folder)
+    shutil.copytree(SCRIPTS / "evolution", folder / "evolution")
+    env = environment(python_of(python))
+    return PacedJob(folder, "--grace", "20", "--", "python", name, env=env)
+
+
+@pytest.mark.parametrize(
+    ("name", "python"),
+    [
+        *((x.name, "science") for x in sorted(SCRIPTS.glob("*.py")) if x.name not in BLOCKERS),
+        *((name, f"python-{version}") for name in NEED_ONLY_NUMPY for version in ("3.9", "3.13")),
+    ],
+)
+def test_a_script_resumes_with_identical_files_and_stdout(folder, name, python):
+    assert_resumes(prepare(folder, name, python), prints=(2, 3, 1, 4, 3))
+
+
+@pytest.mark.parametrize("name", BLOCKERS)
+def test_a_script_that_cannot_be_saved_names_its_blocker_and_ends_right(folder, name):
+    job = prepare(folder, name, "science")
+    stdout, files = run_plain(folder, job.command, job.env)
+    assert job.evict_at(2) == 0  # it finishes within the grace time
+    assert job.stdout == stdout
+    assert results(job.folder) == files
+    assert BLOCKERS[name] in job.stderr

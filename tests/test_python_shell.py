@@ -1,0 +1,110 @@
+"""Python that a shell script starts, after a set-up of its own."""
+
+import signal
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from harness import size
+from python_jobs import assert_resumes, paced, write
+
+SCRIPT = """
+    import tools
+    with open("values", "a") as out:
+        for n in range(8):
+            out.write(f"{tools.square(n)}\\n")
+            print(n)
+"""
+
+
+@pytest.fixture
+def packed(folder):
+    """As `pip install --target packages` leaves it, in an archive."""
+    source = folder.parent / "source"
+    write(
+        source, {"tools.py": "square = lambda n: n * n", "tools-1.dist-info/RECORD": "tools.py,,"}
+    )
+    write(source, {"ballast": "x" * 500_000})
+    with tarfile.open(folder / "packages.tar.gz", "w:gz") as archive:
+        archive.add(source, "packages")
+    return folder
+
+
+def shell_job(folder, lines, *options, shell="/bin/sh", **settings):
+    script = f"#!{shell}\nset -e\ntar xzf packages.tar.gz\n{lines}\n"
+    write(folder, {"run.sh": f'{script}wc -l < values > "$0.count"\necho done "$1"\n'})
+    return paced(folder, SCRIPT, *options, **{"command": ("./run.sh", "a b")} | settings)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "export PYTHONPATH=$PWD/packages:$PYTHONPATH\npython main.py",
+        'export PYTHONPATH="$PWD/packages:$PACING"\npython main.py',
+        "PYTHONPATH=packages:$PACING python main.py",
+        "echo 'export PYTHONPATH=packages:'$PACING > env.sh; . ./env.sh; rm env.sh\npython main.py",
+        "export PYTHONPATH=packages:$PYTHONPATH\necho start > out\npython main.py >> out 2>&1",
+        'export PYTHONPATH=packages:$PYTHONPATH\nEVICT_AT= python -c \'open("values", "a").write("x\\n")\'\npython main.py',
+    ],
+)
+@pytest.mark.parametrize("shell", ["/bin/sh", "/usr/bin/env bash"])
+def test_the_setup_runs_again_and_stays_out_of_the_checkpoint(packed, lines, shell):
+    job = shell_job(packed, lines, shell=shell, python="python-3.9")
+    assert job.evict_at(1) == 85, job.stderr
+    assert size(job.checkpoint) < 50_000
+    assert_resumes(job)
+
+
+@pytest.mark.parametrize("command", [("./run.sh",), ("bash", "-u", "run.sh", "x")])
+def test_a_virtual_environment_whose_script_replaces_the_path(packed, command):
+    venv = packed.parent / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    lines = f"export PYTHONPATH=$PWD/packages:$PACING\n{venv}/bin/python main.py"
+    assert_resumes(shell_job(packed, lines, command=command))
+
+
+def test_python_is_saved_when_the_signal_has_killed_its_shell(packed):
+    job = shell_job(packed, "PYTHONPATH=packages python -u slow.py")
+    write(
+        packed, {"slow.py": SCRIPT.replace("print(n)", "print(n); __import__('time').sleep(0.2)")}
+    )
+    job.start().until(lambda: size(job.out))
+    assert job.evict(signal.SIGTERM, everyone=True) == 85, job.stderr
+    job.finish()
+    assert job.stdout.split() == [*"01234567", "done", "a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("python main.py | cat", "side by side"),
+        ("x=$(python main.py)", "pipes Python's output"),
+    ],
+)
+def test_python_that_feeds_another_program_is_not_saved(packed, line, message):
+    job = shell_job(packed, f"export PYTHONPATH=packages:$PYTHONPATH\n{line}", "--grace", "0.5")
+    assert job.evict_at(2) == 143 and message in job.stderr, job.stderr
+    job.finish()
+    assert (job / "run.sh.count").read_text() == "8\n"
+
+
+def test_a_short_later_python_does_not_displace_a_long_one(packed):
+    write(packed, {"report.py": "import os\nprint(1)\nprint(os.environ.get('AGAIN'))\n"})
+    lines = (
+        "export PYTHONPATH=packages:$PYTHONPATH\npython main.py\nEVICT_AT=$LATER python report.py"
+    )
+    job = shell_job(packed, lines, "--grace", "0.5")
+    write(packed, {"main.py": "\n    import time; time.sleep(3)" + SCRIPT})
+    assert job.evict_at(4) == 85
+    assert job.run(env=job.env | {"LATER": "1"}) == 85
+    assert "main.py" in job.status()["progress"]
+    job.finish()
+    assert (job / "run.sh.count").read_text() == "8\n"
+
+
+def test_other_arguments_to_python_never_resume_the_saved_one(packed):
+    job = shell_job(packed, "export PYTHONPATH=packages:$PYTHONPATH\npython main.py $$")
+    assert job.evict_at(3) == 85
+    job.finish()
+    assert "runs again" in job.stderr and (job / "run.sh.count").read_text() == "8\n"
