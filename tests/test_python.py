@@ -100,8 +100,7 @@ def test_the_last_checkpoint_stands_if_no_safe_point_comes(folder):
     source = """
         import ckptwrap, time
         ckptwrap.save_now()
-        print("sleeping", flush=True)
-        time.sleep(60)
+        print("sleeping", flush=True); time.sleep(60)
     """
     job = paced(folder, source, "--grace", "0.5")
     job.start().until(lambda: size(job.out))

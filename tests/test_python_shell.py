@@ -45,7 +45,8 @@ def shell_job(folder, lines, *options, shell="/bin/sh", **settings):
         "PYTHONPATH=packages:$PACING python main.py",
         "echo 'export PYTHONPATH=packages:'$PACING > env.sh; . ./env.sh; rm env.sh\npython main.py",
         "export PYTHONPATH=packages:$PYTHONPATH\necho start > out\npython main.py >> out 2>&1",
-        'export PYTHONPATH=packages:$PYTHONPATH\nEVICT_AT= python -c \'open("values", "a").write("x\\n")\'\npython main.py',
+        "export PYTHONPATH=packages:$PYTHONPATH\n"
+        'EVICT_AT= python -c \'open("values", "a").write("x\\n")\'\npython main.py',
     ],
 )
 @pytest.mark.parametrize("shell", ["/bin/sh", "/usr/bin/env bash"])

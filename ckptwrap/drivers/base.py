@@ -34,7 +34,7 @@ class Running(NamedTuple):
     tree: ProcessTree
     job_files: Callable[[], dict[str, Signature]]  # the regular files that a snapshot would hold
     out_of_time: Callable[[], bool]
-    # For a driver that keeps a journal: the protected program starts now, resumed or afresh.
+    # For a driver with an agent: the protected program starts now, resumed or afresh.
     begin: Callable[[bool], None]
 
 
@@ -101,8 +101,8 @@ class Driver:
     inputs: Sequence[str] = ()  # files whose content says which job this is
     outputs: Sequence[str] = ()  # files that the job writes
     overwrites: Sequence[str] = ()  # those of them that it replaces without reading
+    caches: Sequence[str] = ()  # names of folders that it fills, and can do without
     startup_seconds = 0.0  # what a launch costs before the work goes on, if known
-    keeps_journal = False  # an agent names each file before the program changes it
     has_setup = False  # each launch runs something else first, whose files are not the job's
     wants_save = False  # the program has asked for a checkpoint
     is_holding = False  # the program has done nothing since the last snapshot

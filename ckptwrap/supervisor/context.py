@@ -62,6 +62,7 @@ class Context:
             names=outputs | (set(scheduler.outputs) & scheduler.inputs),
             patterns=options.state + options.output,
             exclude=options.exclude,
+            caches=self.driver.caches,
             private=scheduler.private,
             is_reserved=self.is_reserved,
         )

@@ -23,6 +23,7 @@ class Workspace:
         names: Iterable[str],
         patterns: Iterable[str],
         exclude: Iterable[str],
+        caches: Iterable[str],
         private: bool,
         is_reserved: Callable[[str], bool],
     ) -> None:
@@ -30,6 +31,7 @@ class Workspace:
         self.patterns = list(patterns)
         self.private = private
         self._exclude = list(exclude)
+        self._caches = set(caches)
         self._is_reserved = is_reserved
         self._digests: dict[tuple[int, Signature], str] = {}
         self._untouched: dict[str, Signature] = {}  # as they were before the job
@@ -109,6 +111,7 @@ class Workspace:
             name: each
             for name, each in self.scan().items()
             if _mark(each) not in (self._untouched.get(name), self.setup.get(name))
+            and self._caches.isdisjoint(name.split(os.sep))
         }
 
     def pass_over_setup(self) -> None:

@@ -38,7 +38,7 @@ class Meta(msgspec.Struct):
 
 class PythonDriver(Driver):
     name = "python"
-    keeps_journal = True
+    caches = ("__pycache__",)
 
     def __init__(self, job: Job, how: command.Command) -> None:
         super().__init__(job)
