@@ -140,10 +140,14 @@ def sander():
     row("the supervisor, following that run", f"{share:.1%} of a core, {memory:.0f} MiB")
 
 
-if __name__ == "__main__":
+def main(*measures):
     print("| what | figure |\n| --- | --- |")
-    for measure in (start, state, trajectory, sander):
+    for measure in measures:
         if measure.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             with tempfile.TemporaryDirectory() as folder:
                 os.chdir(folder)
                 measure()
+
+
+if __name__ == "__main__":
+    main(start, state, trajectory, sander)

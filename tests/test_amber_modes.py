@@ -21,7 +21,9 @@ def select(tmp_path, monkeypatch):
     def select(settings, rest="", command="sander"):
         (tmp_path / "prmtop").write_text("%FLAG POINTERS\n%FORMAT(10I8)\n   30000\n%FLAG X\n")
         (tmp_path / "mdin").write_text(f"title\n &cntrl {settings} /\n{rest}")
-        return drivers.select(Job(command.split(), Options(), "scratch", lambda _: False))
+        words = command.split()
+        job = Job(words, words[0], {}, Options(), "journal", "scratch", lambda _: False)
+        return drivers.select(job)
 
     return select
 

@@ -123,6 +123,7 @@ class Search:
         if time.time() < self._tried.get(place, 0.0):
             self._charge(_EVENT_SECONDS)
             return
+        self._prepare()
         began = time.time()
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _EVERY_SIGNAL)
         try:
@@ -136,6 +137,13 @@ class Search:
                 self._charge(cost)
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+    def _prepare(self) -> None:
+        """The first import is slow, which says nothing about the cost of an attempt."""
+        try:
+            import_own("saving")
+        except Exception as error:
+            self._tracker.failure = f"this Python lacks what a snapshot needs: {error}"
 
     def _attempt(self, frame: FrameType) -> bool:
         tracker = self._tracker
