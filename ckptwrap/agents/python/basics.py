@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 Reduction = Any  # what __reduce__ returns, or NotImplemented for the usual way
 
-CLOSE_IT = "Close or delete it when it has served, or see ckptwrap.leave_out"
+CLOSE_IT = "Delete it once it has served, or wrap it in ckptwrap.leave_out(it, rebuild=FUNCTION)"
 
 
 class Blocked(Exception):

@@ -16,6 +16,7 @@ from typing import Any, Callable
 
 from ckptwrap.agents.python import blocks, settings, surroundings, wishes
 from ckptwrap.agents.python.basics import Call, Mismatch
+from ckptwrap.agents.python.pickler import Unpickler
 from ckptwrap.agents.python.relocation import relocate
 from ckptwrap.agents.python.stack import Activation, Reentry
 from ckptwrap.agents.python.values import definitions
@@ -102,7 +103,7 @@ def load(code: CodeType, sizes: dict[str, int], fetch: Fetch, folders: tuple[str
     warnings.simplefilter("ignore")  # until the script's own filters are back
     gc.disable()
     objects = stream(OBJECTS)
-    unpickler, size = pickle.Unpickler(objects), len(objects.getbuffer())
+    unpickler, size = Unpickler(objects), len(objects.getbuffer())
     while objects.tell() < size:
         unpickler.load()
     del unpickler

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import io
+import marshal
 import pickle
 import sys
 from collections import deque
@@ -141,3 +142,20 @@ class Pickler(pickle.Pickler):
 
             self._reducers[kind] = by_name_if_shared
         return self._reducers[kind]
+
+
+class FloatPickler(Pickler):
+    """Pickle makes each float anew, but `x is numpy.nan` and `nan in values` go by identity."""
+
+    def persistent_id(self, value: Any) -> Call | None:
+        if type(value) is not float or value - value == 0:
+            return None
+        return self.once(("float", id(value)), value, lambda: self._reference(value))
+
+    def _reference(self, value: float) -> Call:
+        return self.shared.find(value) or Call(marshal.loads, marshal.dumps(value))
+
+
+class Unpickler(pickle.Unpickler):
+    def persistent_load(self, value: Any) -> Any:
+        return value

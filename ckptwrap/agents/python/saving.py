@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 import dis
 import gc
 import itertools
 import operator
 import os
 import pickle
+import re
 import sys
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any
 
@@ -22,74 +21,74 @@ from ckptwrap.agents.python import (
     origins,
     reading,
     settings,
+    setups,
     stack,
     surroundings,
+    unknown,
     wishes,
 )
 from ckptwrap.agents.python.basics import CLOSE_IT, Blocked, Call
 from ckptwrap.agents.python.blocks import Buffer
 from ckptwrap.agents.python.interpreter import frames, sets, texts
 from ckptwrap.agents.python.libraries import others
-from ckptwrap.agents.python.pickler import Pickler, Shared
+from ckptwrap.agents.python.pickler import FloatPickler, Pickler, Shared, look_up
 from ckptwrap.agents.python.tracking import Tracker
 from ckptwrap.agents.python.values import definitions, iterators, streams  # noqa: F401
 
 _MADE_BY_IMPORT = {"__builtins__", "__loader__", "__spec__", "__cached__", "__warningregistry__"}
 _RECURSION_ROOM = 3000
+_NAN = re.compile(rb"G[\x7f\xff]\xf8\0{6}")
 _shared = Shared()
+_care: set[str] = set()  # the slower ways of pickling that this script has been found to need
+
+
+class _NeedsCare(Exception):
+    pass
 
 
 def take(frame: FrameType, tracker: Tracker) -> list[Buffer]:
     """Raises Blocked. The buffers are the live arrays, so the script must stay where it is."""
     if not frames.is_as_expected() or not texts.is_as_expected():
         raise Blocked("this build of Python is laid out in its own way", "Use an ordinary CPython")
-    limit, collects, filters = sys.getrecursionlimit(), gc.isenabled(), list(warnings.filters)
-    sys.setrecursionlimit(limit + _RECURSION_ROOM)
+    limit, collects = sys.getrecursionlimit(), gc.isenabled()
+    # The script's own limit may be high enough for the C pickler to overflow the stack.
+    sys.setrecursionlimit(len(stack.frames_above(frame)) + _RECURSION_ROOM)
     gc.disable()
     try:
         activations = stack.capture(frame)
         for callback in wishes.before_save:
             callback()
         surroundings.check_threads()
-        own = (settings.interpreter(limit, collects), settings.warning_filters(filters))
-        calls = [*itertools.chain(*own)]
-        with _without_warnings():
-            try:
-                return _Snapshot(tracker, activations, calls, flat=False).buffers()
-            except RecursionError:
-                return _Snapshot(tracker, activations, calls, flat=True).buffers()
+        calls = [*settings.interpreter(limit, collects), settings.warning_filters()]
+        with settings.without_warnings():
+            while True:
+                try:
+                    return _Snapshot(tracker, activations, calls).buffers()
+                except _NeedsCare as need:
+                    _care.add(str(need))
     finally:
         sys.setrecursionlimit(limit)
         if collects:
             gc.enable()
 
 
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    """catch_warnings would make each of the script's own warnings show once more."""
-    filters: Any = warnings.filters
-    filters.insert(0, ("ignore", None, Warning, None, 0))
-    try:
-        yield
-    finally:
-        del filters[0]
-
-
 class _Snapshot:
     def __init__(
-        self, tracker: Tracker, activations: list[stack.Activation], calls: list[Call], flat: bool
+        self, tracker: Tracker, activations: list[stack.Activation], calls: list[Call]
     ) -> None:
         self._tracker, self._activations, self._calls = tracker, activations, calls
-        self._pickler = Pickler(_shared, flat)
+        kind = FloatPickler if "floats" in _care or reading.tests_for_infinity() else Pickler
+        self._pickler = kind(_shared, flat="flat" in _care)
         self._adapters = loading.adapters()
 
     def buffers(self) -> list[Buffer]:
         pickler, tracker = self._pickler, self._tracker
         # A left-out object that only we still hold has served.
         wishes.left_out[:] = [each for each in wishes.left_out if sys.getrefcount(each[0]) > 2]
-        changes = list(reading.library_changes())
+        changes = list(setups.assignments())
+        replays = list(setups.replays(stack.line_of(self._activations[0])))
         _shared.refresh()
-        _shared.assigned = {id(value) for _, value in changes}
+        _shared.assigned = {id(value) for _, value in changes if type(value) is not float}
         everything = gc.get_objects()
         streams.flush_all(everything)
         known_sets = list(itertools.compress(everything, _are_sets(everything)))
@@ -97,11 +96,12 @@ class _Snapshot:
         counts = list(map(sys.getrefcount, known_sets))
 
         self._name_fixed_objects()
+        self._dump("a call that sets up a library", replays)
         self._dump_settings("early_settings")
         self._dump_modules()
         self._dump_stack()
         self._dump("what the script assigned in a library", [call for call, _ in changes])
-        self._dump("the state of a library", list(reading.hidden_state()))
+        self._dump("the state of a library", list(unknown.hidden_state()))
         self._dump("ckptwrap's callbacks", loading.wishes_call())
         self._dump("an object inside another", None)
         self._dump("the logging set-up", list(settings.loggers()))
@@ -114,6 +114,8 @@ class _Snapshot:
         held = map(operator.lt, counts, map(sys.getrefcount, known_sets))
         met = [each for each in itertools.compress(known_sets, list(held)) if len(each)]
         self._dump("a set", [Call(sets.rearrange, x, *sets.arrangement(x)) for x in met])
+        if type(pickler) is Pickler and _NAN.search(pickler.stream.getbuffer()):
+            raise _NeedsCare("floats")
         surroundings.check_descriptors(tracker, pickler.open_paths)
 
         plan, buffers = pickler.blocks.plan()
@@ -131,7 +133,7 @@ class _Snapshot:
             self._pickler.finish() if value is None else self._pickler.dump(value)
         except RecursionError:
             if not self._pickler.flat:
-                raise
+                raise _NeedsCare("flat") from None
             raise Blocked(f"{_named(holder)} is nested too deeply", "Store it flatter") from None
         except Blocked as blocked:
             raise Blocked(f"{_named(holder)} holds {blocked}", blocked.remedy) from None
@@ -151,6 +153,8 @@ class _Snapshot:
         for value in (sys.argv, sys.path, sys.modules, *held):
             if type(value) in (dict, list, set) and (call := _shared.find(value)):
                 pairs.append((value, call))
+        if suppress := getattr(sys.modules.get("argparse"), "SUPPRESS", None):  # it is told by `is`
+            pairs.append((suppress, Call(look_up, "argparse", "SUPPRESS")))
         self._pickler.substitute(pairs)
 
     def _dump_variable(self, name: str, value: Any, holder: Any, call: Call) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal as signal  # type: ignore[import-not-found]
 import atexit
+import contextlib
 import functools
 import gc
 import locale
@@ -26,6 +27,8 @@ _SYS_NAMES = ("stdin", "stdout", "stderr", "excepthook", "dont_write_bytecode")
 _PAIRS = (
     ("random", "getstate", "setstate"),
     ("decimal", "getcontext", "setcontext"),
+    ("logging", "getLogRecordFactory", "setLogRecordFactory"),
+    ("logging", "getLoggerClass", "setLoggerClass"),
     ("csv", "field_size_limit", "field_size_limit"),
     ("socket", "getdefaulttimeout", "setdefaulttimeout"),
     ("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
@@ -103,14 +106,43 @@ def _at_exit(function: Any, arguments: Any, keywords: Any) -> None:
     wishes.at_exit.append((function, arguments, keywords))
 
 
-def warning_filters(filters: Any) -> Iterator[Call]:
-    yield Call(_set_filters, list(filters), warnings.showwarning, warnings.formatwarning)
+def _filters_version() -> Any:
+    """A module's record of the warnings that it has shown counts only with this number in it."""
+    registry: dict[Any, Any] = {}
+    with without_warnings():
+        warnings.warn_explicit("", Warning, "", 0, registry=registry)
+    return registry["version"]
 
 
-def _set_filters(filters: list[Any], show: Any, form: Any) -> None:
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """catch_warnings would make each of the script's own warnings show once more."""
+    filters: Any = warnings.filters
+    filters.insert(0, ("ignore", None, Warning, None, 0))
+    try:
+        yield
+    finally:
+        del filters[0]
+
+
+def warning_filters() -> Call:
+    registries = {
+        name: registry
+        for name, module in list(sys.modules.items())
+        if (registry := origins.content(module).get("__warningregistry__"))
+        and registry.get("version") == _filters_version()
+    }
+    hooks = warnings.showwarning, warnings.formatwarning
+    return Call(_set_filters, list(warnings.filters), hooks, registries)
+
+
+def _set_filters(filters: list[Any], hooks: Any, registries: dict[str, Any]) -> None:
     warnings.resetwarnings()
     warnings.filters[:] = filters  # type: ignore[index]
-    warnings.showwarning, warnings.formatwarning = show, form
+    warnings.showwarning, warnings.formatwarning = hooks
+    for name, registry in registries.items():
+        registry["version"] = _filters_version()
+        origins.content(sys.modules.get(name))["__warningregistry__"] = registry
 
 
 def loggers() -> Iterator[Call]:

@@ -47,7 +47,7 @@ def place(frame: FrameType) -> str:
     return f"{os.path.basename(frame.f_code.co_filename)} line {frame.f_lineno}"
 
 
-def _chain(innermost: FrameType) -> list[FrameType]:
+def frames_above(innermost: FrameType) -> list[FrameType]:
     chain = [innermost]
     while chain[-1].f_back:
         chain.append(chain[-1].f_back)
@@ -63,7 +63,7 @@ def _refuse_call(chain: list[FrameType], index: int, why: str) -> Blocked:
 
 def capture(innermost: FrameType) -> list[Activation]:
     """The frames from the script's own down to one that is about to run a line."""
-    chain = _chain(innermost)
+    chain = frames_above(innermost)
     for index, frame in enumerate(chain):
         name = frame.f_globals.get("__name__")
         if not origins.is_users(frame.f_globals) and name not in _STATELESS:
@@ -210,10 +210,11 @@ def skip(frame: FrameType) -> None:
     raw.overwrite([Empty] * len(raw.names) + [None] * end.depth, end.offset, b"")
 
 
-def describe(activation: Activation) -> str:
-    code = activation.code
-    starts = dis.findlinestarts(code)
+def line_of(activation: Activation) -> int:
+    starts = dis.findlinestarts(activation.code)
     lines = [line for offset, line in starts if offset <= activation.position and line]
-    return (
-        f"{os.path.basename(code.co_filename)} line {lines[-1] if lines else code.co_firstlineno}"
-    )
+    return lines[-1] if lines else activation.code.co_firstlineno
+
+
+def describe(activation: Activation) -> str:
+    return f"{os.path.basename(activation.code.co_filename)} line {line_of(activation)}"

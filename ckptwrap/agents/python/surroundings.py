@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import fcntl
 import importlib
@@ -11,6 +12,7 @@ import select
 import stat
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -151,6 +153,7 @@ def create_own_modules(world: World) -> None:
             )
             assert spec
             sys.modules[name] = importlib.util.module_from_spec(spec)
+            vars(sys.modules[name])["__builtins__"] = vars(builtins)
 
 
 def recreate(world: World) -> None:
@@ -167,6 +170,7 @@ def recreate(world: World) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    time.tzset()
     for name, _, _ in world.own_modules:
         parent, _, child = name.rpartition(".")
         if parent in sys.modules:

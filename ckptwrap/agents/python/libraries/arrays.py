@@ -215,6 +215,8 @@ def settings() -> Iterator[Call]:
     options = {name: x for name, x in numpy.get_printoptions().items() if x is not None}
     yield Call(_set_options, options, numpy.geterr())
     yield Call(numpy.seterrcall, numpy.geterrcall())
+    if hasattr(numpy.random, "get_bit_generator"):
+        yield Call(numpy.random.set_bit_generator, numpy.random.get_bit_generator())
     yield Call(numpy.random.set_state, numpy.random.get_state(legacy=False))
 
 

@@ -29,6 +29,15 @@ def _precise_number(pickler: Pickler, number: Any) -> Reduction:
     return exactly(pickler, number)
 
 
+@reduces("sympy.Expr", "sympy.Boolean")
+def _expression(pickler: Pickler, expression: Any) -> Reduction:
+    """Its own pickling evaluates it again, which multiplies out what was factored."""
+    if not expression._args:
+        return NotImplemented
+    core = Call(look_up("sympy", "Basic").__new__, type(expression), *expression._args)
+    return exactly(pickler, expression, core, without=("_args", "_mhash", "_assumptions"))
+
+
 @reduces("scipy.IntegratorBase")
 def _fortran_solver(_: Pickler, solver: Any) -> Reduction:
     raise Blocked(

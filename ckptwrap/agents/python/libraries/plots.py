@@ -6,9 +6,27 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ckptwrap.agents.python.basics import Call
+from ckptwrap.agents.python.basics import Call, Reduction
+from ckptwrap.agents.python.pickler import Pickler, reduces
 
 _matplotlib: Any = sys.modules["matplotlib"]
+
+
+@reduces("matplotlib.CallbackRegistry")
+def _callbacks(_: Pickler, registry: Any) -> Reduction:
+    """Its own pickling drops those that tie a colour bar to its image."""
+    if "button_press_event" in (registry._signals or ()):  # the canvas makes its own anew
+        return NotImplemented
+    twin: Any = object.__new__(type(registry))
+    every = {number for each in registry.callbacks.values() for number in each}
+    vars(twin).update(vars(registry), _pickled_cids=every)
+    return object.__new__, (type(registry),), twin.__getstate__()
+
+
+@reduces("matplotlib.Colormap", may_be_shared=False)
+def _colour_map(*_: Any) -> Reduction:
+    """By value, as a script may have changed one of Matplotlib's own."""
+    return NotImplemented
 
 
 def early_settings() -> Iterator[Call]:

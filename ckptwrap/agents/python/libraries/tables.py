@@ -8,6 +8,7 @@ from typing import Any
 
 from ckptwrap.agents.python.basics import Call, Reduction
 from ckptwrap.agents.python.pickler import Pickler, reduces
+from ckptwrap.agents.python.values.instances import its_own
 
 _pandas: Any = sys.modules["pandas"]
 
@@ -27,7 +28,7 @@ def _table(pickler: Pickler, table: Any) -> Reduction:
     ]
     if any(groups):
         pickler.later.append(Call(_join, table, groups))
-    return NotImplemented
+    return its_own(pickler, table)
 
 
 def _join(table: Any, groups: list[Any]) -> None:

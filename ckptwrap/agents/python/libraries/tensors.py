@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import operator
+import re
+import sys
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -128,8 +129,13 @@ def _generator(_: Pickler, generator: Any) -> Reduction:
 @reduces("torch.Optimizer")
 def _optimiser(pickler: Pickler, optimiser: Any) -> Reduction:
     """Its own pickling drops its hooks, and what a subclass or a scheduler has added."""
-    pickler.later.append(Call(operator.methodcaller("_patch_step_function"), optimiser))
-    return exactly(pickler, optimiser)
+    return exactly(pickler, optimiser, Call(_new_optimiser, type(optimiser)))
+
+
+def _new_optimiser(kind: Any) -> Any:
+    optimiser = object.__new__(kind)
+    optimiser._patch_step_function()  # before a scheduler's closure looks its class's step up
+    return optimiser
 
 
 @reduces("torch._SingleProcessDataLoaderIter", "torch.Module", "torch.GradScaler")
@@ -149,6 +155,11 @@ def settings() -> Iterator[Call]:
             "torch is under autocast, inference_mode, a default device or another mode",
             "Keep that to a `with` block inside the loop",
         )
+    for module in (torch.nn.modules.module, sys.modules["torch.optim.optimizer"]):
+        if any(x for name, x in vars(module).items() if re.fullmatch(r"_global_\w*_hooks", name)):
+            raise Blocked("torch has a global hook", "Register it on the model or the optimiser")
+    handles = torch.utils.hooks.RemovableHandle
+    yield Call(setattr, handles, "next_id", handles.next_id)
     yield Call(torch.set_default_dtype, torch.get_default_dtype())
     yield Call(torch.set_num_threads, torch.get_num_threads())
     yield Call(torch.set_grad_enabled, torch.is_grad_enabled())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copyreg
 import functools
 import gc
 import marshal
@@ -124,7 +125,7 @@ def _new_cell() -> CellType:
 def _class(pickler: Pickler, kind: type) -> Reduction:
     if not is_users_class(kind) and (found := _by_name(pickler, kind)):
         return found
-    if not kind.__flags__ & _HEAP_TYPE:
+    if not kind.__flags__ & _HEAP_TYPE or type(kind) in copyreg.dispatch_table:
         return NotImplemented
     for meta in type(kind).__mro__:
         if not is_users_class(meta) and package_of(meta) not in _PLAIN_METACLASSES:
@@ -209,6 +210,13 @@ def _type_variable(_: Pickler, value: Any) -> Reduction:
 @reduces("typing.NewType")
 def _new_type(_: Pickler, value: Any) -> Reduction:
     return typing.NewType, (value.__name__, value.__supertype__), vars(value)
+
+
+@reduces("typing.TypeAliasType")
+def _type_alias(_: Pickler, alias: Any) -> Reduction:
+    kind: Any = type(alias)
+    make = functools.partial(kind, type_params=alias.__type_params__)
+    return make, (alias.__name__, alias.__value__)
 
 
 @reduces("functools._lru_cache_wrapper", may_be_shared=False)

@@ -58,6 +58,7 @@ _IS_OVER: dict[str, Callable[[Any], bool]] = {
     "concurrent.ProcessPoolExecutor": lambda pool: pool._shutdown_thread,
     "threading.Thread": lambda thread: thread.ident is not None and not thread.is_alive(),
     "tarfile.TarFile": lambda archive: archive.closed,
+    "numpy.nditer": lambda iterator: iterator.finished,
     "mmap.mmap": lambda mapping: mapping.closed,
     "ctypes.CDLL": lambda _: False,
 }

@@ -13,9 +13,10 @@ import enum
 import sys
 from collections.abc import Iterator
 from functools import cache
-from types import MemberDescriptorType, TracebackType
+from types import MemberDescriptorType, SimpleNamespace, TracebackType
 from typing import Any
 
+from ckptwrap.agents.python import reading
 from ckptwrap.agents.python.basics import Call, Reduction, staged
 from ckptwrap.agents.python.interpreter import memory
 from ckptwrap.agents.python.pickler import Pickler, is_users_class, reduces
@@ -31,6 +32,15 @@ _FILLERS: dict[type, tuple[Any, Any]] = {
         lambda value: list(collections.OrderedDict.items(value)),
         lambda value, items: [collections.OrderedDict.__setitem__(value, *x) for x in items],
     ),
+    collections.defaultdict: (
+        lambda value: (value.default_factory, list(dict.items(value))),
+        lambda value, content: collections.defaultdict.__init__(value, *content),
+    ),
+    collections.deque: (
+        lambda value: (list(collections.deque.__iter__(value)), value.maxlen),
+        lambda value, content: collections.deque.__init__(value, *content),
+    ),
+    SimpleNamespace: (lambda _: None, None),
     dict: (lambda value: list(dict.items(value)), dict.update),
 }
 
@@ -44,10 +54,13 @@ class _Way(enum.Enum):
 @cache
 def _way(kind: Any) -> _Way:
     bases = [base for base in kind.__mro__ if base is not object and base is not _core(kind)]
-    libraries = {name for base in bases if not is_users_class(base) for name in vars(base)}
+    foreign = (x for x in bases if not is_users_class(x) and x not in (dict, collections.Counter))
+    libraries = {name for base in foreign for name in vars(base)}
     if issubclass(kind, enum.Enum):
         return _Way.EXACT if is_users_class(kind) else _Way.ITS_OWN
     if not is_users_class(kind):
+        if _core(kind) in _IMMUTABLE and "__new__" in libraries and not libraries & _PICKLING_HOOKS:
+            return _Way.EXACT  # its __new__ may want other arguments than pickle gives it
         is_plain = _core(kind) is object and not libraries & _PICKLING_HOOKS and kind.__dictoffset__
         if not is_plain or kind in copyreg.dispatch_table:
             return _Way.ITS_OWN
@@ -95,7 +108,27 @@ def _instance(pickler: Pickler, value: Any) -> Reduction:
         # Someone else holds that very dict after `settings = vars(arguments)`.
         if not pickler.flat and sys.getrefcount(content) <= _SOLE_OWNER:
             return NotImplemented
-    return NotImplemented if way is _Way.ITS_OWN else exactly(pickler, value)
+    return its_own(pickler, value) if way is _Way.ITS_OWN else exactly(pickler, value)
+
+
+def its_own(pickler: Pickler, value: Any) -> Reduction:
+    """By its class's own method, and then the attributes that the script has added."""
+    kind: Any = type(value)
+    if not kind.__dictoffset__ or kind in copyreg.dispatch_table or issubclass(kind, enum.Enum):
+        return NotImplemented
+    content = object.__getattribute__(value, "__dict__")
+    reduction = value.__reduce_ex__(5)
+    if content and not isinstance(reduction, str):
+        state = reduction[2] if len(reduction) > 2 else None
+        is_whole = is_users_class(kind) and state is None
+        added = {n: x for n, x in content.items() if is_whole or n in reading.assigned_attributes()}
+        if added and state is not content:
+            pickler.later.append(Call(_top_up, value, added))
+    return reduction
+
+
+def _top_up(value: Any, attributes: dict[str, Any]) -> None:
+    object.__getattribute__(value, "__dict__").update(attributes)
 
 
 def _count_sole_owner() -> int:
@@ -122,17 +155,23 @@ def _slot_values(kind: Any, value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _is_constant(value: Any) -> bool:
-    if type(value) in (tuple, frozenset):
+    if isinstance(value, (tuple, frozenset)):
         return all(map(_is_constant, value))
+    if getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False):
+        return all(_is_constant(getattr(value, name, None)) for name in value.__dataclass_fields__)
+    if isinstance(value, enum.Enum):
+        return True
     return value is None or type(value) in (bool, *_IMMUTABLE)
 
 
-def exactly(pickler: Pickler, value: Any) -> Reduction:
+def exactly(
+    pickler: Pickler, value: Any, make: Call | None = None, without: tuple[str, ...] = ()
+) -> Reduction:
     """Its attributes and content as they are, with none of its class's code run on loading."""
     kind: Any = type(value)
     core = _core(kind)
     content = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else None
-    slots = list(_slot_values(kind, value))
+    slots = [each for each in _slot_values(kind, value) if each[0].__name__ not in without]
     arguments: tuple[Any, ...] = ()
     if core in _IMMUTABLE:
         arguments = (list(frozenset.__iter__(value)),) if core is frozenset else ()
@@ -141,10 +180,12 @@ def exactly(pickler: Pickler, value: Any) -> Reduction:
     early: tuple[Any, ...] = ()
     if kind.__hash__ not in (None, object.__hash__):
         constants = {name: x for name, x in (content or {}).items() if _is_constant(x)}
+        if issubclass(kind, enum.Enum):  # a member's constants could lead back to it
+            constants = {"_name_": value._name_}
         early = constants or None, [each for each in slots if _is_constant(each[1])]
-    make = Call(_new, core, kind, arguments, *early)
+    make = make or Call(_new, core, kind, arguments, *early)
     items = _FILLERS[core][0](value) if core in _FILLERS else None
-    if pickler.flat and not issubclass(kind, enum.Enum):
+    if pickler.flat and not without and not issubclass(kind, enum.Enum):
         pickler.later.append(Call(_fill, value, content, slots, items))
         return make.reduction
     return staged(make, _fill, content, slots, items)
@@ -177,11 +218,14 @@ def _fill(value: Any, content: Any, slots: list[tuple[Any, Any]], items: Any = N
 
 @reduces("builtins.BaseException")
 def _exception(_: Pickler, error: BaseException) -> Reduction:
-    kind = type(error)
+    kind: Any = type(error)
     core: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     _, arguments, *state = core.__reduce__(error)
     links = ("args", "__traceback__", "__context__", "__cause__", "__suppress_context__")
     fields = {**((state and state[0]) or {}), **{name: getattr(error, name) for name in links}}
+    fields |= {slot.__name__: each for slot, each in _slot_values(kind, error)}
+    if isinstance(error, (NameError, AttributeError)) and hasattr(error, "name"):
+        fields["name"] = error.name
     return staged(Call(_new_exception, core, kind, arguments), _fill_exception, fields)
 
 

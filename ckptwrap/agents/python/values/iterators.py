@@ -110,6 +110,15 @@ def _suspend(generator: Any, slots: list[Any], position: int, blocks: bytes, sta
     frame.status = status
 
 
+@reduces("re.Match")
+def _match(_: Pickler, match: Any) -> Reduction:
+    for start, way in itertools.product((match.pos, match.start()), ("search", "fullmatch")):
+        method, arguments = getattr(match.re, way), (match.string, start, match.endpos)
+        if (again := method(*arguments)) and again.regs == match.regs:
+            return method, arguments
+    return NotImplemented
+
+
 def _dialect(value: Any) -> dict[str, Any]:
     return {name: getattr(value.dialect, name) for name in _DIALECT.split()}
 
