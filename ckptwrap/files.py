@@ -1,13 +1,15 @@
 """Durable writes and content hashes."""
 
+import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 import xxhash
 
 OWN_PREFIX = ".ckptwrap"  # every temporary file and folder of ours starts with this
 BLOCK_BYTES = 1 << 20
+_MOST_SINGLE_SYNCS = 100
 
 Signature = tuple[int, int, int, int]
 
@@ -51,6 +53,18 @@ def write_at(descriptor: int, data: bytes | bytearray, offset: int) -> None:
 def sync(path: str) -> None:
     with opened(path) as descriptor:
         os.fsync(descriptor)
+
+
+def sync_all(paths: Collection[str]) -> None:
+    """Many files are synced far faster by their file systems than one by one."""
+    if len(paths) <= _MOST_SINGLE_SYNCS:
+        for path in paths:
+            sync(path)
+        return
+    for path in {os.stat(path).st_dev: path for path in paths}.values():
+        with opened(path) as descriptor:
+            if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
 
 
 @contextmanager

@@ -54,6 +54,8 @@ class Child:
         os.setsid()
         for end in self._lifeline:
             signal_when_readable(end, signal.SIGKILL, os.getpid())
+        for end in self._lifeline:  # or a child that is never woken would outlive us
+            os.close(end)
         for number in signal.valid_signals():
             if number in (signal.SIGPIPE, signal.SIGXFSZ) or callable(signal.getsignal(number)):
                 signal.signal(number, signal.SIG_DFL)
@@ -205,7 +207,7 @@ class ProcessTree:
         descriptors = list(self._open_for_writing())
         open_files = set(map(inode, descriptors)) - {None}
         if only_appending:
-            open_files -= {inode(each) for each in descriptors if not _is_appending(each)}
+            open_files -= {inode(each) for each in descriptors if not is_appending(each)}
         return {name for name in names if inode(name) in open_files}
 
     def paths_being_written(self) -> set[str]:
@@ -239,7 +241,7 @@ class ProcessTree:
         return True
 
 
-def _is_appending(descriptor: str) -> bool:
+def is_appending(descriptor: str) -> bool:
     with suppress(OSError), open(descriptor.replace("/fd/", "/fdinfo/")) as facts:
         return any(int(x.split()[1], 8) & os.O_APPEND for x in facts if x.startswith("flags:"))
     return False

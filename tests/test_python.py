@@ -1,6 +1,5 @@
 """The Python driver: launching, signals, files, refusals and obstacles."""
 
-import os
 import random
 import signal
 import subprocess
@@ -246,6 +245,7 @@ def test_plain_state_in_an_unknown_library_comes_back(folder, library):
         ("import ctypes; libc = ctypes.CDLL(None)", "holds a ctypes.CDLL"),
         ("import kit; kit.set_mode(1)", "line 1 calls kit.set_mode()"),
         ("import kit\nwith kit.mode():", "a `with` block of kit.mode"),
+        ("import os; os.dup2(os.open(os.devnull, os.O_WRONLY), 2)", "os.dup2 has moved"),
         ("seen = {id(print)}", "line 1 uses id()"),
     ],
 )
@@ -315,9 +315,50 @@ def test_arrays_are_extracted_as_npy_and_unchanged_ones_cost_nothing(folder):
     subprocess.run(["python", "-c", check], cwd=folder / "out/arrays", env=job.env, check=True)
 
 
-def test_a_file_that_another_program_wrote_is_reported_if_it_does_not_travel(folder):
-    source = "import os\nos.system('echo 1 > made')\nfor n in range(4):\n    print(n)\n"
-    job = paced(folder, source)
+def test_a_resume_is_refused_if_what_a_subprocess_wrote_has_not_travelled(folder):
+    source = "import os\nos.mkdir('out')\nos.system('echo 1 > out/made')\n"
+    job = paced(folder, f"{source}for n in range(4):\n    print(n)\n")
+    assert job.evict_at(2) == 85 and "name it with --output" in job.stderr
+    assert job.move().run() == 125 and "out/made is missing" in job.stderr
+    job.words[2:2] = ["--fresh", "--output", "out"]
     assert job.evict_at(2) == 85
     job.move().finish()
-    assert "made appeared while the job ran" in job.stderr and not os.path.exists(job / "made")
+    assert (job / "out/made").read_text() == "1\n"
+
+
+def test_what_the_user_edits_after_a_failure_is_not_undone(folder):
+    source = """
+        import os, sys
+        if not os.path.exists("settings"):
+            open("settings", "w").write("template")
+            sys.exit("fill in the settings")
+        print(open("settings").read())
+    """
+    job = paced(folder, source)
+    assert job.run() == 1
+    write(folder, {"settings": "mine"})
+    job.finish()
+    assert job.stdout == "mine\n"
+
+
+def test_a_file_that_a_neighbour_has_rewritten_is_not_restored_over(folder):
+    job = paced(folder, "open('shared', 'w').close()\nfor n in range(4):\n    print(n)\n")
+    assert job.evict_at(2) == 85
+    write(folder, {"shared": "theirs"})
+    assert job.run() == 125 and "shared has changed" in job.stderr
+    assert (job / "shared").read_text() == "theirs"
+
+
+def test_a_high_recursion_limit_does_not_overflow_the_stack(folder):
+    source = """
+        import sys
+        sys.setrecursionlimit(10**6)
+        class Site:
+            pass
+        sites = [Site() for _ in range(60000)]
+        for site, neighbour in zip(sites, sites[1:]):
+            site.next = neighbour
+        for n in range(6):
+            print(n, sites[n].next is sites[n + 1], sys.getrecursionlimit())
+    """
+    assert_resumes(paced(folder, source, python="python-3.9"), prints=[2])

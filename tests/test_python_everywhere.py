@@ -54,6 +54,8 @@ def test_random_control_flow(folder, version):
     [
         *(("language", f"python-{version}", "") for version in VERSIONS),
         *(("arrays", f"python-{version}", "numpy.ma") for version in ("3.9", "3.13")),
+        *(("losses", f"python-{version}", "numpy") for version in ("3.9", "3.13")),
+        ("science", "science", "matplotlib.pyplot sympy"),
         ("tables", "science", "pandas"),
         ("tensors", "science", "torch._dynamo"),
     ],

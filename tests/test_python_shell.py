@@ -79,7 +79,8 @@ def test_python_is_saved_when_the_signal_has_killed_its_shell(packed):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("python main.py | cat", "side by side"),
+        ("python main.py | cat", "pipes Python's output"),
+        ("sleep 9 & python main.py", "side by side"),
         ("x=$(python main.py)", "pipes Python's output"),
     ],
 )
@@ -108,4 +109,36 @@ def test_other_arguments_to_python_never_resume_the_saved_one(packed):
     job = shell_job(packed, "export PYTHONPATH=packages:$PYTHONPATH\npython main.py $$")
     assert job.evict_at(3) == 85
     job.finish()
-    assert "runs again" in job.stderr and (job / "run.sh.count").read_text() == "8\n"
+    assert "runs unsaved" in job.stderr and (job / "run.sh.count").read_text() == "8\n"
+
+
+def test_a_resume_in_place_undoes_the_shells_appends_and_folders(packed):
+    lines = "mkdir out\necho header >> values\nPYTHONPATH=packages:$PACING python main.py"
+    job = shell_job(packed, lines)
+    assert job.evict_at(2) == job.evict_at(2) == 85, job.stderr
+    job.finish()
+    assert (job / "values").read_text().split() == ["header", *(str(n * n) for n in range(8))]
+
+
+def test_a_neighbours_lines_stay_in_a_file_that_the_shell_appends_to(packed):
+    job = shell_job(packed, "PYTHONPATH=packages:$PACING python main.py >> all")
+    assert job.evict_at(2) == 85
+    with open(job / "all", "a") as file:
+        file.write("theirs\n")
+    job.finish()
+    assert (job / "all").read_text().split() == ["0", "1", "theirs", *"234567"]
+
+
+def test_a_refused_resume_leaves_the_results_so_far(packed):
+    job = shell_job(packed, "PYTHONPATH=packages:$PACING python main.py")
+    assert job.evict_at(2) == 85
+    write(packed, {"main.py": "print('edited')"})
+    assert job.run() == 125 and (job / "values").read_text() == "0\n1\n"
+
+
+def test_a_python_that_starts_in_a_new_folder_each_time_is_not_resumed(packed):
+    lines = "top=$PWD; cd $(mktemp -d -p ..)\nPYTHONPATH=$top/packages:$PACING python $top/main.py"
+    job = shell_job(packed, f'{lines}\ncp values "$top"; cd "$top"')
+    assert job.evict_at(2) == 85
+    job.finish()
+    assert "starting over" in job.stderr and (job / "run.sh.count").read_text() == "8\n"

@@ -9,8 +9,10 @@ import os
 import stat
 
 ABSENT, NEW_LOG, LENGTH, COPY, FOLDER, START = "absent", "log", "length", "copy", "folder", "start"
+LOST = "lost"  # it was changed, and no copy could be kept
 APPENDED = (NEW_LOG, LENGTH)
 _FIELDS = 3
+HEARTBEAT_SECONDS = 10.0
 
 Record = tuple[str, str, str]  # kind, name, and a length or the name of a copy
 
@@ -37,7 +39,8 @@ class Journal:
         return records[max(starts, default=0) :]
 
     def add(self, records: list[Record], durably: bool = False) -> None:
-        os.makedirs(self.folder, 0o700, exist_ok=True)
+        if not os.path.isdir(self.folder):
+            os.makedirs(self.folder, 0o700, exist_ok=True)
         with open(self._log, "ab") as file:
             file.write(_encode(records))
             self._kinds = None if records[0][0] == START else self._kinds
@@ -67,12 +70,21 @@ class Journal:
         elif how == "append":
             record = LENGTH, name, str(os.path.getsize(path))
         else:
-            record = COPY, name, self.keep_copy(path, may_link=how == "unlink")
-        self.add(
-            [record],
-            durably=record[0] in (NEW_LOG, LENGTH) or (how, record[0]) == ("rewrite", COPY),
-        )
+            try:
+                record = COPY, name, self.keep_copy(path, may_link=how == "unlink")
+            except OSError:
+                record = LOST, name, ""
+        is_in_place = record[0] == LENGTH or (how, record[0]) == ("rewrite", COPY)
+        self.add([record], durably=is_in_place)
         self._kinds[name] = record[0]
+
+    def beat(self) -> None:
+        """The program is still running: files changed until about now may be its work."""
+        if os.path.exists(self._log):
+            os.utime(self._log)
+
+    def last_beat(self) -> float:
+        return os.path.getmtime(self._log) if os.path.exists(self._log) else 0.0
 
     def keep_copy(self, path: str, may_link: bool = False) -> str:
         os.makedirs(self.folder, 0o700, exist_ok=True)
@@ -87,6 +99,9 @@ class Journal:
                 return name
         except OSError:  # it is on another disk, or this one has no hard links
             pass
+        disk = os.statvfs(self.folder)
+        if 2 * status.st_size > disk.f_bavail * disk.f_frsize:  # the job's own needs come first
+            raise OSError(f"there is no room for a copy of {path}")
         with open(path, "rb") as source, open(copy, "wb") as target:
             while os.sendfile(target.fileno(), source.fileno(), None, 1 << 30):
                 pass

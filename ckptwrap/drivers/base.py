@@ -66,6 +66,7 @@ class Snapshot(Struct):
     meta: dict[str, Any] = {}
     buffers: dict[str, Buffer] = {}
     sources: list[str] = []  # files that the program has read, and that must not change
+    has_helpers: bool = False  # it has started programs whose files it cannot name
     deferred: bool = False  # its files are restored at `Running.begin`, not before the launch
     appended: dict[str, int] = {}  # files that only grow, and how much of each belongs to it
     core: list[str] = []  # if these files are as in the last commit, no progress has been made

@@ -60,7 +60,8 @@ class Step(Struct):
     deferred: bool = False  # the files are restored once the protected program is reached
     sources: dict[str, str] = {}  # name: digest, of the files that it was seen to read
     appended: list[str] = []  # files that it has only appended to
-    strays: list[str] = []  # names that appeared beside it, and may be a neighbour's
+    strays: dict[str, int] = {}  # name: size, of what changed beside it and may be a neighbour's
+    has_helpers: bool = False  # it has started other programs, which may have written those
     outputs: dict[str, str] = {}  # name: digest, once finished
 
     def entries(self) -> Iterator[Entry]:

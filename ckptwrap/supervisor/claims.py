@@ -2,13 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from ckptwrap.agents import journal
-from ckptwrap.messages import say
+from ckptwrap.messages import Refusal, say, some
 from ckptwrap.store.reader import Reader
-from ckptwrap.store.records import Step
+from ckptwrap.store.records import Manifest, Step
 from ckptwrap.supervisor.workspace import remove
 
 _SEAL, _CUTS = "sealed", "cut"
@@ -21,6 +21,8 @@ class Claims:
         self._journal = journal.Journal(folder, os.getcwd())
         self._folder = self._journal.folder
         self._checkpoint, self._private = checkpoint, private
+        self.foreign: set[str] = set()  # changed by someone else since the program stopped
+        self.grown: set[str] = set()  # whole as saved, and then appended to by a neighbour
 
     def names(self) -> set[str]:
         return {name for _, name, _ in self._journal.since_start()}
@@ -41,31 +43,67 @@ class Claims:
         """What has been claimed so far belongs to the set-up."""
         self._journal.add([(journal.START, "", "")])
 
-    def seal(self, generation: int) -> None:
-        """The program has written nothing since that commit."""
-        with suppress(OSError), open(os.path.join(self._folder, _SEAL), "w") as file:
+    def keep_inputs(self, names: Iterable[str]) -> None:
+        """By hard links, so that a set-up which deletes or replaces them can run again in place."""
+        for name in filter(os.path.isfile, names):
+            self._journal.note(name, "unlink")
+
+    def copy_of(self, name: str) -> str:
+        first = next((each for each in self._journal.records() if each[1] == name), ("", "", ""))
+        return os.path.join(self._folder, first[2]) if first[0] == journal.COPY else ""
+
+    def seal(self, generation: int | None) -> None:
+        """The program has stopped. With a generation, it has written nothing since that commit."""
+        with suppress(OSError), open(os.path.join(self._folder, _SEAL), "x") as file:
             file.write(str(generation))
 
-    def _break_seal(self) -> str:
-        path = os.path.join(self._folder, _SEAL)
-        with suppress(FileNotFoundError), open(path) as file:
-            os.unlink(path)
-            return file.read()
-        return ""
+    def open(self, store: Reader, manifest: Manifest) -> None:
+        """Learn what others have done to the job's files since its program stopped."""
+        stopped, is_sealed = self._journal.last_beat() + 3 * journal.HEARTBEAT_SECONDS, False
+        with suppress(FileNotFoundError), open(os.path.join(self._folder, _SEAL)) as file:
+            stopped = os.fstat(file.fileno()).st_mtime
+            is_sealed = file.read() == str(manifest.history.checkpoints)
+        records = self._journal.records()
+        logs, saved = _only_appended(records), {x.name: x for x in manifest.step.files}
+        changed = {
+            name
+            for name in {name for _, name, _ in records}
+            if not self._private and os.path.isfile(name) and os.path.getmtime(name) > stopped
+        }
+        changed -= {name for name in changed & saved.keys() if store.matches(saved[name])}
+        self.foreign = changed - logs
+        self.grown = {
+            name
+            for name in changed & logs & saved.keys()
+            if is_sealed and store.shared_length(saved[name]) == saved[name].size
+        }
+
+    def break_seal(self) -> None:
+        remove(os.path.join(self._folder, _SEAL))
+        self._journal.beat()
 
     def roll_back(self, spare: Collection[str] = ()) -> None:
         """It can be repeated after a crash."""
-        self._break_seal()
-        records = self._journal.records()
-        for name in _only_appended(records).difference(spare):
+        if self.foreign:
+            say(f"{some(self.foreign)} changed after the job stopped, and is left as it is")
+        everything = self._journal.records()
+        records = [x for x in everything if x[1] not in self.foreign and x[1] not in spare]
+        if lost := {name for kind, name, _ in records if kind == journal.LOST}:
+            raise Refusal(
+                f"the job changed {some(lost)}, of which no copy could be kept. Put the original "
+                f"back, and delete {self._checkpoint}"
+            )
+        self.break_seal()
+        for name in _only_appended(records):
             self._keep_lines(name)
         for kind, name, detail in reversed(records):
-            if name not in spare and kind != journal.START:
+            if kind != journal.START:
                 self._undo(kind, name, detail)
-        self._journal.replace([each for each in records if each[1] in spare])
-        for kind, name, detail in records:
-            if kind == journal.COPY and name not in spare:
+        self._journal.replace([each for each in everything if each[1] in spare])
+        for kind, _, detail in records:
+            if kind == journal.COPY:
                 remove(os.path.join(self._folder, detail))
+        self.foreign = set()
 
     def _undo(self, kind: str, name: str, detail: str) -> None:
         if kind in (journal.ABSENT, journal.NEW_LOG):
@@ -83,24 +121,17 @@ class Claims:
                     remove(name)
                 shutil.copy2(copy, name, follow_symlinks=False)
 
-    def prepare_restore(self, store: Reader, step: Step, generation: int, undo: bool) -> set[str]:
-        """Claims the step's files, and returns those that must be left as they are."""
-        is_sealed = self._break_seal() == str(generation)
-        saved = {entry.name: entry for entry in step.files}
-        if undo:
-            self.roll_back(spare=saved)
-        left = set()
-        for name in (*saved, *step.removed):
-            how = "rewrite" if name in saved else "unlink"
-            if name in step.appended and name in saved:
-                shared = store.shared_length(saved[name])
-                if is_sealed and shared == saved[name].size:
-                    left.add(name)  # anything after that is a neighbour's
-                elif os.path.isfile(name) and os.path.getsize(name) > shared:
-                    self._keep_lines(name)
-                how = "append"
-            self._journal.note(name, how)
-        return left
+    def claim_saved(self, store: Reader, step: Step) -> None:
+        """The step's files are about to be restored, which may have to be undone in its turn."""
+        logs = set(step.appended)
+        for entry in step.files:
+            name = entry.name
+            is_cut = name in logs and name not in self.grown and os.path.isfile(name)
+            if is_cut and os.path.getsize(name) > store.shared_length(entry):
+                self._keep_lines(name)
+            self._journal.note(name, "append" if name in logs else "rewrite")
+        for name in step.removed:
+            self._journal.note(name, "unlink")
 
     def _keep_lines(self, name: str) -> None:
         if os.path.isfile(name) and not (self._private and not os.path.isabs(name)):
@@ -131,6 +162,8 @@ class Claims:
         for name in sorted(names):
             say(f"lines were cut from {name} that may be another job's; they are in {path}")
         shutil.rmtree(self._folder, ignore_errors=True)
+        self.foreign, self.grown = set(), set()
+        self._journal.replace([])
 
 
 def _only_appended(records: list[journal.Record]) -> set[str]:

@@ -40,6 +40,7 @@ class Recovery:
         is_damaged = place != self._store.header.newest
         manifest = best or replace(known, steps=[_unstarted(known.step)])
         step, history = manifest.step, manifest.history
+        self._context.claims.open(self._store, manifest)
         differences, edited = self._differences(step, known.history)
         is_second_try = step.state == "empty" and history.ending and history.ending.how == "failed"
         if differences and not (is_second_try and len(edited) == len(differences)):
@@ -95,6 +96,9 @@ class Recovery:
             if now != digest and not (name in copied and (name in suspects or not now)):
                 differences.append(f"{name} {'has changed' if now else 'is missing'}")
                 edited |= set() if name in suspects else {name}
+        if step.state == "resumable":
+            differences += [f"{name} has changed" for name in sorted(context.claims.foreign)]
+            edited |= context.claims.foreign
         if not differences and step.state == "resumable" and step.driver != context.driver.name:
             differences.append(f"its driver was {step.driver}, not {context.driver.name}")
         return differences, edited
@@ -115,16 +119,18 @@ class Recovery:
             claims.roll_back(spare={entry.name for entry in step.files})
             self.put_back(step, spare)
         elif self._context.driver.has_setup:
-            claims.roll_back()
+            claims.roll_back(spare=claims.grown)
             self.put_back(replace(_unstarted(step), stdout_bytes=step.stdout_bytes), spare)
         self._stdout_at_launch = self._context.stdout_bytes()
 
-    def restore_deferred(self, manifest: Manifest) -> None:
+    def restore_deferred(self, step: Step) -> None:
         """The set-up has run again, and the program is about to resume."""
-        step, context = manifest.step, self._context
+        context = self._context
         has_setup = context.driver.has_setup
-        generation = manifest.history.checkpoints
-        left = context.claims.prepare_restore(self._store, step, generation, undo=not has_setup)
+        left = context.claims.grown
+        if not has_setup:
+            context.claims.roll_back(spare={entry.name for entry in step.files})
+        context.claims.claim_saved(self._store, step)
         for name in reversed(step.removed):
             remove(name)
         if not has_setup:

@@ -5,6 +5,7 @@ import shutil
 import stat
 import time
 from contextlib import closing, suppress
+from typing import Literal
 
 from ckptwrap import schedulers
 from ckptwrap.drivers.base import Exit, Running, Verdict
@@ -79,7 +80,10 @@ class Supervisor:
             say("this job has finished before, and its results are in place")
             context.scheduler.mark_for_transfer([*manifest.step.outputs, context.checkpoint])
             return 0
+        if self._driver.has_setup and context.scheduler.private:
+            context.claims.keep_inputs(manifest.step.baseline.present)
         context.workspace.watch_from(manifest.step, context.inputs)
+        self._is_restored = not manifest.step.deferred
         self._sources, self._first_setup = Sources(context), None
         context.workspace.setup = {}
         self._saver = Saver(context, self._store, manifest, self._sources)
@@ -92,6 +96,8 @@ class Supervisor:
             return self._leave(time.time())
 
         self._announce()
+        if self._is_restored or self._driver.has_setup:
+            context.claims.break_seal()
         shutil.rmtree(context.scratch, ignore_errors=True)
         try:
             return self._launch()
@@ -100,7 +106,7 @@ class Supervisor:
             self._recovery.start_over(manifest, "" if reason.is_asked_for else str(reason))
             return None
         except (Refusal, OSError):
-            self._saver.record_ending("failed", time.time())
+            self._end_in_failure()
             raise
         finally:
             shutil.rmtree(context.scratch, ignore_errors=True)
@@ -158,8 +164,17 @@ class Supervisor:
             if self._first_setup is None:
                 self._first_setup = context.workspace.setup
         if resumes:
-            self._recovery.restore_deferred(manifest)
+            self._restore()
         self._sources.begin(manifest.step if resumes else None)
+
+    def _restore(self) -> None:
+        self._recovery.restore_deferred(self._saver.manifest.step)
+        self._is_restored = True
+
+    def _end_in_failure(self, how: Literal["restart", "failed"] = "failed") -> None:
+        if self._driver.has_setup and not self._is_restored:
+            self._restore()  # the results so far were cleared away for the set-up
+        self._saver.record_ending(how, time.time())
 
     def _let_pipes_drain(self, tree: ProcessTree) -> None:
         """What the program piped its output to may still be writing it out."""
@@ -192,7 +207,7 @@ class Supervisor:
         if status in (1, NOT_FOUND) and duration < _LOADER_SECONDS:
             self._context.program.diagnose()
         self._driver.show_failure()
-        self._saver.record_ending("restart" if status == SAVED else "failed", time.time())
+        self._end_in_failure("restart" if status == SAVED else "failed")
         if status == SAVED:
             self._saver.compact(for_upload=self._context.transport.on_request)
         self._mark_for_transfer()
@@ -203,8 +218,6 @@ class Supervisor:
         evicted = self._signals.eviction is not None
         step = saver.manifest.step
         spoiled = saver.spoiled_inputs()
-        if self._driver.is_holding and saver.is_current:
-            context.claims.seal(saver.history.checkpoints)
         saver.record_ending(
             "evicted" if evicted else "restart", stopped_at - self._driver.startup_seconds
         )

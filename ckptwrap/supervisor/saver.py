@@ -47,7 +47,7 @@ class Saver:
         self.manifest = manifest
         self._staged: list[Staged] = []  # at most a sound one, and a provisional one after it
         self.has_progressed = False
-        self.is_current = False  # the last snapshot that was offered is committed
+        self._is_current = False  # the last snapshot that was offered is committed
         self._signatures: Signatures = {}  # of the files as committed
         self._counted_until = time.monotonic()
         self._last_failure = ""
@@ -71,6 +71,11 @@ class Saver:
         held = {entry.name for entry in (*step.files, *step.baseline.originals)}.union(step.removed)
         touched = self._context.workspace.touched()
         return [name for name in touched if name not in held and step.baseline.present.get(name)]
+
+    def can_restart_in_place(self) -> bool:
+        context, digests = self._context, self.manifest.step.baseline.present
+        copies = {name: context.claims.copy_of(name) for name in self.spoiled_inputs()}
+        return all(x and context.workspace.digest(x) == digests[name] for name, x in copies.items())
 
     def saved_snapshot(self) -> Saved | None:
         step = self.manifest.step
@@ -99,7 +104,7 @@ class Saver:
         self._store.discard()
 
     def stage(self, snapshot: Snapshot) -> bool:
-        self.is_current = False
+        self._is_current = False
         if snapshot.provisional and self.sound and self._store.uncommitted > _MOST_STAGED_BYTES:
             self.commit()  # it must be kept, and only a commit lets dead space be reclaimed
         if (snapshot.provisional or snapshot.amends) and self.sound:
@@ -133,7 +138,8 @@ class Saver:
             )
             if snapshot.deferred:
                 step.sources = self._sources.fingerprints(snapshot.sources, own | workspace.claimed)
-                step.strays = self._sources.strays(own)
+                step.strays = self._sources.strays(own, snapshot.has_helpers)
+                step.has_helpers = snapshot.has_helpers
             self._staged.append(Staged(snapshot, step, signatures, time.monotonic() - started))
         return bool(self._staged)
 
@@ -187,7 +193,7 @@ class Saver:
             self.manifest, self._signatures, self._last_failure = manifest, staged.signatures, ""
             history.commit_seconds = staged.seconds + time.monotonic() - started
             self.has_progressed |= is_progress
-            self.is_current = True
+            self._is_current = True
             return is_progress
         return False
 
@@ -223,6 +229,8 @@ class Saver:
         """`since` is when the program last did useful work, by the wall clock."""
         self._unstage()
         self._count_time()
+        is_still = self._context.driver.is_holding and self._is_current
+        self._context.claims.seal(self.history.checkpoints if is_still else None)
         touched = self._context.workspace.touched()
         self.history.ending = Ending(how, since, self._context.scheduler.slot, touched)
         if how != "restart":
@@ -250,8 +258,8 @@ class Saver:
             workspace.claimed = self._context.claims.all_names()
             for name in workspace.job_files():
                 if digest := workspace.digest(name):
-                    files.sync(name)
                     step.outputs[name] = digest
+            files.sync_all(step.outputs)
             manifest = Manifest([*self.manifest.steps[:-1], step], self.history)
             self.manifest = self._store.begin(lambda: (manifest, Flags.FINISHED))
         except OSError as error:

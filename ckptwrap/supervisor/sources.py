@@ -4,12 +4,14 @@ import os
 import time
 from collections.abc import Collection, Iterable
 
+from ckptwrap import globs
 from ckptwrap.messages import Refusal, StartOver, say, some
 from ckptwrap.store.records import Step
 from ckptwrap.supervisor.context import Context
 
 _MOST_HASHED_BYTES = 1 << 30  # a larger file is known by its size
 _MOST_STRAYS = 20
+_NOT_SEEN = "but not through Python, so it is not saved. If it is the job's, name it with --output"
 
 
 class Sources:
@@ -17,7 +19,8 @@ class Sources:
         self._context = context
         self._launched = self._begun = time.time()
         self._known: set[str] = set()
-        self._listing: set[str] = set()
+        self._strays: set[str] = set()
+        self._has_warned = False
 
     def _fingerprint(self, name: str) -> str:
         size = os.path.getsize(name) if os.path.isfile(name) else 0
@@ -27,14 +30,7 @@ class Sources:
 
     def begin(self, resumed: Step | None) -> None:
         self._begun, self._known = time.time(), set(resumed.sources if resumed else ())
-        self._listing = set(os.listdir()).difference(resumed.strays if resumed else ())
-        if lost := [
-            name for name in (resumed.strays if resumed else ()) if not os.path.lexists(name)
-        ]:
-            say(
-                f"{some(lost)} appeared while the job ran, but not through Python, and did not "
-                "travel. If the job wrote that, name it with --output and start over"
-            )
+        self._strays = set(resumed.strays if resumed else ())
 
     def _is_older(self, name: str, moment: float) -> bool:
         return not os.path.exists(name) or os.stat(name).st_ctime < moment
@@ -50,18 +46,49 @@ class Sources:
             and (fingerprint := self._fingerprint(name))
         }
 
-    def strays(self, own: Iterable[str]) -> list[str]:
-        """In a shared folder: what has appeared, and may be the job's or a neighbour's."""
+    def strays(self, own: Collection[str], has_helpers: bool) -> dict[str, int]:
+        """In a shared folder: what has changed, and may be the job's or a neighbour's."""
         if self._context.scheduler.private:
-            return []
-        new = set(os.listdir()) - self._listing - {name.split(os.sep)[0] for name in own}
-        visible = (x for x in new if not x.startswith((".", "__pycache__")) and ".ckpt" not in x)
-        return sorted(x for x in visible if not self._context.is_reserved(x))[:_MOST_STRAYS]
+            return {}
+        for folder in {os.curdir, *filter(os.path.isdir, own), *map(os.path.dirname, own)}:
+            for entry in os.scandir(folder) if folder and globs.is_inside(folder) else ():
+                name = os.path.normpath(entry.path)
+                if len(self._strays) < _MOST_STRAYS and name not in own and self._may_stray(name):
+                    self._strays.add(name)
+        self._strays -= {*own, *map(os.path.dirname, own)}
+        found = {name: _size(name) for name in sorted(self._strays) if os.path.exists(name)}
+        if found and has_helpers and not self._has_warned:
+            self._has_warned = True
+            say(f"{some(found)} changed, {_NOT_SEEN}")
+        return found
+
+    def _may_stray(self, name: str) -> bool:
+        context = self._context
+        return not (
+            self._is_older(name, self._begun)
+            or context.is_reserved(name)
+            or any(part in name for part in (".ckpt", *context.driver.caches))
+            or globs.matches_anywhere(name, context.options.exclude)
+        )
+
+    def _check_strays(self, step: Step) -> None:
+        lost = [name for name in step.strays if not os.path.exists(name)]
+        if lost and step.has_helpers:
+            if self._context.options.fresh:
+                raise StartOver(f"{some(lost)} is missing", is_asked_for=True)
+            raise Refusal(
+                f"{some(lost)} is missing, and a program that the script started may have written "
+                "it. Copy it from the old folder, or add --fresh, and --output for such files"
+            )
+        moved_on = [x for x, size in step.strays.items() if x not in lost and _size(x) != size]
+        if doubtful := lost or (moved_on if step.has_helpers else []):
+            say(f"{some(doubtful)} is not as it was at the checkpoint. It changed {_NOT_SEEN}")
 
     def check(self, step: Step, undone: Collection[str]) -> None:
         now = {name: self._fingerprint(name) for name in step.sources if name not in undone}
         changed = [name for name, each in now.items() if each != step.sources[name]]
         if not changed:
+            self._check_strays(step)
             return
         what = some(f"{name} {'has changed' if now[name] else 'is missing'}" for name in changed)
         if self._context.options.fresh:
@@ -72,3 +99,7 @@ class Sources:
             f"{self._context.checkpoint} is another job's unfinished checkpoint: {what}. Put that "
             "back as it was to resume, or add --fresh to start over"
         )
+
+
+def _size(name: str) -> int:
+    return os.path.getsize(name) if os.path.isfile(name) else 0

@@ -173,7 +173,7 @@ class Supervision:
 
     def _leave_if_possible(self) -> None:
         self._tree.pause()
-        if not self._signals.eviction and self._saver.spoiled_inputs():
+        if not self._signals.eviction and not self._saver.can_restart_in_place():
             self._back_to_work()  # a restart here could not undo that; the next save will hold it
             self._tree.thaw()
         else:

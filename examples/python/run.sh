@@ -3,6 +3,7 @@
 set -e
 mkdir python
 tar -xzf python.tar.gz -C python
+rm python.tar.gz
 export PATH="$PWD/python/bin:$PATH"
 python3 ising.py "$1"
 gzip -n magnetisation.csv

@@ -12,6 +12,7 @@ part, seen = whole[2:4], whole.numpy()
 model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 1))
 optimiser = torch.optim.Adam(model.parameters(), 0.1)
 scheduler = torch.optim.lr_scheduler.StepLR(optimiser, 1, 0.5)
+optimiser.register_step_post_hook(lambda *_: model[0].bias.data.clamp_(-0.1, 0.1))
 loader = DataLoader(TensorDataset(inputs, torch.randn(6, 1)), batch_size=2, shuffle=True)
 total = 0
 for epoch in range(2):

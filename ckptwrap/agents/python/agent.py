@@ -72,9 +72,9 @@ class Agent:
             return
         root, journal, marker, redirected, self._saved = details
         self._tracker = Tracker(root, Journal(journal, root))
-        self._tracker.redirected = redirected
-        for number in redirected:
-            self._tracker.before_change(os.readlink(f"/proc/self/fd/{number}"), "rewrite")
+        self._tracker.redirected = [number for number, how in redirected if how != "append"]
+        for number, how in redirected:
+            self._tracker.before_change(os.readlink(f"/proc/self/fd/{number}"), how)
         self._listeners.update(self._tracker.listeners())
         if role == "unprotected":
             return

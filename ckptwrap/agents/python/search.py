@@ -149,7 +149,8 @@ class Search:
         tracker = self._tracker
         try:
             if tracker.failure:
-                raise OSError(tracker.failure)
+                self._report(tracker.failure)
+                return False
             buffers = import_own("saving").take(frame, tracker)
         except wishes.NotHere:
             return False
@@ -161,11 +162,19 @@ class Search:
         modules = filter(None, map(origins.file_of, origins.user_modules().values()))
         sources = {*tracker.read, *(tracker.name(os.path.realpath(path)) for path in modules)}
         sizes = [(each.name, sum(map(len, each.parts))) for each in buffers]
-        self._channel.send("snapshot", place, sizes, sorted(sources), "processes" in wishes.trusted)
+        self._channel.send(
+            "snapshot",
+            place,
+            sizes,
+            sorted(sources),
+            "processes" in wishes.trusted,
+            tracker.has_spawned,
+        )
         # At an eviction the answer never comes, and none of the script's code runs again.
         while (request := self._channel.receive())[0] == "send":
             for part in buffers[request[1]].parts:
                 self._channel.connection.sendall(part)
         if request[0] == "rejected":
             self._report(request[1])
+        tracker.may_have_children &= request[0] != "go"
         return bool(request[0] == "go")

@@ -39,9 +39,15 @@ def check_threads() -> None:
 
 def check_descriptors(tracker: Tracker, accounted: set[str]) -> None:
     """Compiled code, such as HDF5 or SQLite, holds files that no Python object accounts for."""
+    if tracker.has_moved_outputs():
+        raise Blocked("os.dup2 has moved stdout or stderr", "Assign sys.stdout instead")
     for number in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             status, path = os.fstat(number), os.readlink(f"/proc/self/fd/{number}")
+            is_writing = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
+            is_own_file = path in accounted and stat.S_ISREG(status.st_mode)
+            if is_writing and is_own_file and not tracker.concerns_job(path):
+                raise Blocked(f"{path} is open among caches or libraries", "Write it elsewhere")
             if (
                 not stat.S_ISREG(status.st_mode)
                 or path in accounted
@@ -49,7 +55,6 @@ def check_descriptors(tracker: Tracker, accounted: set[str]) -> None:
                 or not tracker.concerns_job(path)
             ):
                 continue
-            is_writing = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
             if is_writing and wishes.left_out:
                 tracker.before_change(path, "rewrite")
             elif is_writing or (tracker.name(path) in tracker.read and not wishes.left_out):

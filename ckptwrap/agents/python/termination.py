@@ -48,6 +48,6 @@ class Termination:
         if not is_eviction and callable(self._handler):
             self._handler(number, frame)
         # A child that the signal has killed would leave the script with a wrong result.
-        elif not is_eviction or self._tracker.has_spawned:
+        elif not is_eviction or self._tracker.may_have_children:
             _install(number, _signal.SIG_DFL)
             _signal.raise_signal(number)

@@ -31,6 +31,8 @@ class Tracker:
         self.inherited: set[tuple[int, int]] = set()
         self.redirected: list[int] = []  # descriptors that a shell has pointed at the job's files
         self.has_spawned = self.has_read_stdin = False
+        self.may_have_children = False  # since the last snapshot, which proved that it had none
+        self.outputs = [_identity(1), _identity(2)]
         self.failure = ""
         self._home = os.path.join(os.path.realpath(os.path.expanduser("~")), ".")
         self._ignoring: set[int] = set()  # threads that are doing ckptwrap's own work
@@ -41,7 +43,7 @@ class Tracker:
                 self.inherited.add((status.st_dev, status.st_ino))
 
     def listeners(self) -> dict[str, Callable[..., None]]:
-        spawning = ("subprocess.Popen", "os.system", "os.fork", "os.posix_spawn")
+        spawning = ("subprocess.Popen", "os.system", "os.posix_spawn", "_posixsubprocess.fork_exec")
         return {
             "open": self._on_open,
             "os.remove": self._on_remove,
@@ -55,8 +57,16 @@ class Tracker:
             "os.putenv": lambda key, _: self.set_after.update({os.fsdecode(key): len(sys.modules)}),
             "import": self._on_import,
             "builtins.input": lambda _: setattr(self, "has_read_stdin", True),
-            **dict.fromkeys(spawning, lambda *_: setattr(self, "has_spawned", True)),
+            **dict.fromkeys(spawning, self._on_spawn),
+            "os.fork": lambda: setattr(self, "may_have_children", True),
+            "os.chmod": lambda path, *_: self._on_open(path, None, os.O_WRONLY),
         }
+
+    def _on_spawn(self, *_: Any) -> None:
+        self.has_spawned = self.may_have_children = True
+
+    def has_moved_outputs(self) -> bool:
+        return self.outputs != [_identity(1), _identity(2)]
 
     def ignore(self, ignoring: bool) -> None:
         (self._ignoring.add if ignoring else self._ignoring.discard)(_thread.get_ident())
@@ -68,7 +78,7 @@ class Tracker:
         """Not so for the system's files, libraries' files and caches, and ckptwrap's own."""
         is_outside = not origins.is_under(path, self.root)
         return not (
-            "/__pycache__" in path
+            "/__pycache__/" in f"{path}/"
             or "/.ckptwrap" in self.name(path).join("//")
             or path.startswith((f"{self._home}cache", f"{self._home}config", f"{self._home}nv"))
             or (is_outside and any(origins.is_under(path, folder) for folder in _SYSTEM))
@@ -107,6 +117,8 @@ class Tracker:
 
     def _on_remove(self, given: Any, folder: int) -> None:
         if os.path.lexists(path := _entry(given, folder)):
+            if origins.is_under(path, self._journal.folder):
+                self.failure = "the script has deleted ckptwrap's hidden folder. Have it spare that"
             self.before_change(path, "unlink")
 
     def _on_rename(self, old: Any, new: Any, old_folder: int, new_folder: int) -> None:
@@ -152,3 +164,10 @@ def _entry(given: Any, folder: int | None) -> str:
     base = f"/proc/self/fd/{folder}" if folder is not None and folder >= 0 else ""
     parent, name = os.path.split(os.path.join(base, os.fsdecode(given).rstrip(os.sep)))
     return os.path.normpath(os.path.join(os.path.realpath(parent), name))
+
+
+def _identity(descriptor: int) -> tuple[int, int] | None:
+    if not os.path.exists(f"/proc/self/fd/{descriptor}"):
+        return None
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import re
 import select
 import socket
 import time
@@ -12,10 +13,12 @@ from contextlib import suppress
 import msgspec
 
 from ckptwrap import globs
+from ckptwrap.agents.journal import HEARTBEAT_SECONDS, Journal
 from ckptwrap.drivers.base import Driver, Exit, Job, Launch, Outcome, Saved, Snapshot, Verdict
 from ckptwrap.drivers.python import command
 from ckptwrap.drivers.python.notices import Notices
 from ckptwrap.drivers.python.peer import Peer
+from ckptwrap.drivers.python.shell import ShellEffects
 from ckptwrap.messages import SAVED, Refusal, StartOver, say
 
 _PROD_SECONDS = 0.25
@@ -30,6 +33,8 @@ class Meta(msgspec.Struct):
     interpreter: str = ""
     folder: str = ""
     hash_seed: str = ""
+    start: str = ""  # the folder that it started in
+    has_helpers: bool = False
     seconds: float = 0.0  # of work in it
 
     def is_of(self, other: "Meta") -> bool:
@@ -44,6 +49,7 @@ class PythonDriver(Driver):
         super().__init__(job)
         self._command = how
         self.has_setup = how.is_shell
+        self._has_trap = bool(re.search(r"\btrap\b", how.script))
         self._notices = Notices()
 
     def prepare(self, saved: Saved | None) -> Launch:
@@ -58,7 +64,8 @@ class PythonDriver(Driver):
         self._is_wanted = self._is_evicting = self.is_holding = self.wants_save = False
         self._lasting_obstacle = self._own_obstacle = ""  # of this launch, and of this Python
 
-        os.makedirs(self.job.scratch)
+        self._effects = ShellEffects(self._command.script, self.job.journal)
+        self._journal = Journal(self.job.journal, os.getcwd())
         self._marker = os.path.abspath(os.path.join(self.job.scratch, "evicting"))
         address = f"ckptwrap-{os.urandom(16).hex()}"
         self._listener = socket.socket(socket.AF_UNIX)
@@ -69,12 +76,14 @@ class PythonDriver(Driver):
     def close(self) -> None:
         self._listener.close()
         self._part()
+        with suppress(OSError):
+            self._effects.claim()
 
     def _sockets(self) -> list[socket.socket]:
         return [self._listener, *([self._peer.connection] if self._peer else [])]
 
     def wake_on(self) -> tuple[list[int], float]:
-        seconds = _PROD_SECONDS if self._is_wanted else math.inf
+        seconds = _PROD_SECONDS if self._is_wanted else HEARTBEAT_SECONDS
         if self._may_ask():
             seconds = min(seconds, self._prod_at - time.monotonic())
         return [each.fileno() for each in self._sockets()], seconds
@@ -93,6 +102,7 @@ class PythonDriver(Driver):
         self._is_wanted = self._is_evicting = True
         self._prod_at = self._head_start = 0.0
         with suppress(OSError):
+            os.makedirs(self.job.scratch, exist_ok=True)
             open(self._marker, "w").close()
 
     def withdraw_request(self) -> None:
@@ -131,6 +141,7 @@ class PythonDriver(Driver):
         return "only Python is protected, and the script is running something else"
 
     def poll(self) -> Snapshot | None:
+        self._journal.beat()
         while not self.is_holding and (ready := select.select(self._sockets(), [], [], 0)[0]):
             try:
                 if self._peer and self._peer.connection in ready:
@@ -151,6 +162,7 @@ class PythonDriver(Driver):
     def _part(self) -> None:
         if self._peer:
             self._peer.connection.close()
+            self._effects.watch()
         self._notices.tell()
         self._peer, self._ready_at = None, math.inf
 
@@ -170,9 +182,10 @@ class PythonDriver(Driver):
         words = globs.without_folder(words)
         self._seen[tuple(words)] += 1
         meta = Meta(words, self._seen[tuple(words)], interpreter, os.getcwd(), self._hash_seed)
+        meta.start = globs.relative(os.path.realpath(f"/proc/{peer.pid}/cwd"))
         redirected, obstacle = peer.redirections()
         if self._peer or (self.has_setup and peer.companion()):
-            self._lasting_obstacle = "the script runs programs side by side. Make each a job"
+            self._lasting_obstacle = obstacle or "programs run side by side. Make each a job"
         elif not is_supported:
             obstacle = f"{interpreter} cannot be saved. Use CPython 3.9 to 3.13"
         role, saved, old = "start", self._saved, self._committed
@@ -182,19 +195,25 @@ class PythonDriver(Driver):
                 raise self._mismatch(f"it is of {old.interpreter}, and this is {interpreter}")
             if self._lasting_obstacle or obstacle:
                 raise StartOver(self._lasting_obstacle or obstacle)
-            role, meta.seconds = "resume", old.seconds
+            if old.start != meta.start:
+                raise StartOver("the script starts Python in another folder each time")
+            role, meta.seconds, meta.has_helpers = "resume", old.seconds, old.has_helpers
         elif saved:
             role = "unprotected"
-            say(f"python {' '.join(words)} runs again, to reach python {' '.join(old.words)}")
+            say(f"python {' '.join(words)} runs unsaved, until python {' '.join(old.words)} is due")
         elif self.unprotected_reason or self._lasting_obstacle or obstacle:
             role = "unprotected"
             if obstacle and not self.has_setup:
                 self._notices.block(obstacle)
                 self._notices.tell()
+        if not self._peer:
+            self._effects.claim()
         if not self._peer and (is_due or not saved):
             self.running.begin(bool(is_due))
+        # A trap may delete Python's files, so then the signal is left to end Python too.
+        marker = "" if self._has_trap else self._marker
         snapshot = (saved.sizes, old.folder) if saved and is_due else None
-        peer.send(role, os.getcwd(), self.job.journal, self._marker, redirected, snapshot)
+        peer.send(role, os.getcwd(), self.job.journal, marker, redirected, snapshot)
         if not self._peer:
             self._peer, self._current, self._own_obstacle = peer, meta, obstacle
 
@@ -228,10 +247,17 @@ class PythonDriver(Driver):
             case "paused", (float(spent),):
                 rest = 0.0 if self._is_evicting else spent * _REST_PER_SECOND_SPENT
                 self._prod_at = time.monotonic() + rest
-            case "snapshot", (str(place), list(sizes), list(sources), bool(allows_processes)):
+            case "snapshot", (
+                str(place),
+                list(sizes),
+                list(sources),
+                bool(allows_processes),
+                bool(spawned),
+            ):
                 if not allows_processes and (name := peer.companion()):
                     peer.answer("rejected", f"another process ({name}) is running. Wait for it")
                 elif self._is_worth_saving():
+                    self._current.has_helpers |= spawned
                     return self._snapshot(peer, place, sizes, sources)
                 else:
                     peer.answer("go")
@@ -248,6 +274,7 @@ class PythonDriver(Driver):
             meta=msgspec.to_builtins(self._committed),
             buffers={name: peer.buffer(index, size) for index, (name, size) in enumerate(sizes)},
             sources=sources,
+            has_helpers=self._current.has_helpers,
             deferred=True,
             answers=True,
         )
@@ -266,7 +293,12 @@ class PythonDriver(Driver):
         verdict = Verdict.INTERRUPTED if ended.evicting else Verdict.FAILED
         if ended.status == SAVED:  # the script's own word that its files are a checkpoint
             return Outcome(verdict, Snapshot("the program's own checkpoint"))
-        return Outcome(verdict, self._save_orphan() if ended.evicting else None)
+        if ended.evicting and not self._seen and not self._saved:
+            say(f"no checkpoint: {self.obstacle()}")
+        elif self._saved and not ended.evicting:
+            say("the script ended before it reached the saved Python. Can its set-up run twice?")
+        has_orphan = ended.evicting and not self._has_trap
+        return Outcome(verdict, self._save_orphan() if has_orphan else None)
 
     def _save_orphan(self) -> Snapshot | None:
         """The signal has killed the shell, but its Python is still there."""

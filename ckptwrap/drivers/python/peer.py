@@ -11,7 +11,7 @@ import psutil
 
 from ckptwrap.agents.channel import Channel
 from ckptwrap.drivers.base import Buffer
-from ckptwrap.processes import inode
+from ckptwrap.processes import inode, is_appending
 
 _SOCKET_BYTES = 1 << 20
 _HARMLESS_HELPER = "resource_tracker import main"  # multiprocessing's, which outlives its pools
@@ -53,7 +53,7 @@ class Peer(Channel):
             self._unread -= len(self.read(min(self._unread, _SOCKET_BYTES)))
         self.send(*message)
 
-    def redirections(self) -> tuple[list[int], str]:
+    def redirections(self) -> tuple[list[tuple[int, str]], str]:
         """Its output descriptors that a shell has pointed at files, and why it cannot be saved."""
         own = {inode(f"/proc/self/fd/{number}") for number in (1, 2)}
         files, obstacle = [], ""
@@ -62,7 +62,7 @@ class Peer(Channel):
             if inode(path) in own or not inode(path):
                 continue
             if os.path.isfile(path):
-                files.append(number)
+                files.append((number, "append" if is_appending(path) else "rewrite"))
             elif stat.S_ISFIFO(os.stat(path).st_mode):
                 obstacle = (
                     "the shell pipes Python's output to another program, which a resume would "

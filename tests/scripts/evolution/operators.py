@@ -15,9 +15,13 @@ class Individual:
         return cls([random.randint(0, 1) for _ in range(length)])
 
 
+def fitness(individual):
+    return sum(individual.genes)
+
+
 def evolve(population, rounds):
     for _ in range(rounds):
-        best = sorted(population, key=lambda each: -sum(each.genes))[:6]
+        best = sorted(population, key=fitness, reverse=True)[:6]
         pairs = (random.sample(best, 2) for _ in population)
         population = [Individual(list(map(random.choice, zip(a.genes, b.genes)))) for a, b in pairs]
         history.append(sum(best[0].genes))

@@ -58,5 +58,7 @@ def refill(wrapper: Any, function: Any, calls: list[Any], hits: int, misses: int
     memory.replace(id(wrapper) + _FUNCTION, lambda *_, **__: next(results))
     for arguments, keywords, _ in calls:
         wrapper(*arguments, **keywords)
+    if wrapper.cache_info().currsize != len(calls):
+        raise ValueError("an argument of a cached function was changed after the call")
     memory.replace(id(wrapper) + _FUNCTION, function)
     word(id(wrapper) + _HITS).value, word(id(wrapper) + _MISSES).value = hits, misses

@@ -94,7 +94,8 @@ def _load_code(data: bytes, path: str, order: list[Any]) -> CodeType:
 def _function(pickler: Pickler, function: FunctionType) -> Reduction:
     if not origins.is_users(function.__globals__) and (found := _by_name(pickler, function)):
         return found
-    names = (*_FUNCTION_FIELDS, "__kwdefaults__", "__annotations__", "__dict__")
+    names: tuple[str, ...] = (*_FUNCTION_FIELDS, "__kwdefaults__", "__annotations__", "__dict__")
+    names += ("__type_params__",) * hasattr(function, "__type_params__")
     namespace = namespace_of(pickler, function.__globals__)
     make = Call(_new_function, function.__code__, namespace, function.__closure__)
     return staged(make, _set_attributes, {name: getattr(function, name) for name in names})

@@ -19,7 +19,7 @@ from typing import Any
 from ckptwrap.agents.python import reading
 from ckptwrap.agents.python.basics import Call, Reduction, staged
 from ckptwrap.agents.python.interpreter import memory
-from ckptwrap.agents.python.pickler import Pickler, is_users_class, reduces
+from ckptwrap.agents.python.pickler import Pickler, is_users_class, key_of, reduces
 from ckptwrap.agents.python.values.definitions import namespace_of
 
 _PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__"}
@@ -155,11 +155,12 @@ def _slot_values(kind: Any, value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _is_constant(value: Any) -> bool:
-    if isinstance(value, (tuple, frozenset)):
+    """Whether it is sure to lead to no object that could lead back."""
+    if isinstance(value, (tuple, frozenset)) or type(value) is list:
         return all(map(_is_constant, value))
     if getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False):
         return all(_is_constant(getattr(value, name, None)) for name in value.__dataclass_fields__)
-    if isinstance(value, enum.Enum):
+    if isinstance(value, enum.Enum) or key_of(type(value)) in ("numpy.int64", "numpy.float64"):
         return True
     return value is None or type(value) in (bool, *_IMMUTABLE)
 
