@@ -21,9 +21,9 @@ LOOPS = {
         "import numpy\ndef work():\n    u = numpy.ones((300, 300))\n    for n in range(4000):\n"
         "        u[1:-1] += 0.1 * (u[2:] + u[:-2] - 2 * u[1:-1])\n"
     ),
-    "a loop of `deepcopy`, whose calls to `id` raise audit events": (
+    "a loop of `deepcopy`": (
         "import copy\ndef work():\n    data = [[n, {'a': n}] for n in range(100)]\n"
-        "    for n in range(2000):\n        copy.deepcopy(data)\n"
+        "    for n in range(4000):\n        copy.deepcopy(data)\n"
     ),
 }
 OBJECTS = {

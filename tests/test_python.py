@@ -3,9 +3,10 @@
 import random
 import signal
 import subprocess
+import sys
 
 import pytest
-from harness import ckptwrap, size
+from harness import TOP, ckptwrap, size
 from python_jobs import assert_resumes, paced, python_of, results, run_plain, write
 
 COUNTER = """
@@ -362,3 +363,25 @@ def test_a_high_recursion_limit_does_not_overflow_the_stack(folder):
             print(n, sites[n].next is sites[n + 1], sys.getrecursionlimit())
     """
     assert_resumes(paced(folder, source, python="python-3.9"), prints=[2])
+
+
+def test_deep_copies_are_right_once_the_agent_has_made_them_cheap(folder):
+    source = """
+        import copy
+        shared = [1]
+        for n in range(6):
+            twins = [copy.deepcopy([shared, shared]) for _ in range(5000)]
+            print(twins[-1][0] is twins[-1][1], twins[-1][0] is shared)
+    """
+    assert_resumes(paced(folder, source))
+
+
+def test_a_snapshot_of_the_first_release_still_resumes(folder):
+    released = TOP / "tests/data/python-1"
+    job = paced(folder, (released / "main.py").read_text(), "--checkpoint", "job.ckpt")
+    _, files = run_plain(folder, [sys.executable, "main.py"], None)
+    (folder / "job.ckpt").write_bytes((released / "job.checkpoint").read_bytes())
+    (folder / "job.ckpt").chmod(0o600)
+    job.finish()
+    assert "resuming" in job.stderr and "starting over" not in job.stderr
+    assert results(folder) == files

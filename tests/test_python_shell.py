@@ -134,6 +134,7 @@ def test_a_refused_resume_leaves_the_results_so_far(packed):
     assert job.evict_at(2) == 85
     write(packed, {"main.py": "print('edited')"})
     assert job.run() == 125 and (job / "values").read_text() == "0\n1\n"
+    assert not (job / "run.sh.count").exists()
 
 
 def test_a_python_that_starts_in_a_new_folder_each_time_is_not_resumed(packed):

@@ -21,6 +21,7 @@ class Claims:
         self._journal = journal.Journal(folder, os.getcwd())
         self._folder = self._journal.folder
         self._checkpoint, self._private = checkpoint, private
+        self.was_still = False  # the program did nothing after the newest commit
         self.foreign: set[str] = set()  # changed by someone else since the program stopped
         self.grown: set[str] = set()  # whole as saved, and then appended to by a neighbour
 
@@ -54,15 +55,19 @@ class Claims:
 
     def seal(self, generation: int | None) -> None:
         """The program has stopped. With a generation, it has written nothing since that commit."""
-        with suppress(OSError), open(os.path.join(self._folder, _SEAL), "x") as file:
-            file.write(str(generation))
+        with suppress(OSError):
+            if generation:
+                os.makedirs(self._folder, 0o700, exist_ok=True)
+            with open(os.path.join(self._folder, _SEAL), "x") as file:
+                file.write(str(generation))
 
     def open(self, store: Reader, manifest: Manifest) -> None:
         """Learn what others have done to the job's files since its program stopped."""
-        stopped, is_sealed = self._journal.last_beat() + 3 * journal.HEARTBEAT_SECONDS, False
+        stopped = self._journal.last_beat() + 3 * journal.HEARTBEAT_SECONDS
+        self.was_still = False
         with suppress(FileNotFoundError), open(os.path.join(self._folder, _SEAL)) as file:
             stopped = os.fstat(file.fileno()).st_mtime
-            is_sealed = file.read() == str(manifest.history.checkpoints)
+            self.was_still = file.read() == str(manifest.history.checkpoints)
         records = self._journal.records()
         logs, saved = _only_appended(records), {x.name: x for x in manifest.step.files}
         changed = {
@@ -75,7 +80,7 @@ class Claims:
         self.grown = {
             name
             for name in changed & logs & saved.keys()
-            if is_sealed and store.shared_length(saved[name]) == saved[name].size
+            if self.was_still and store.shared_length(saved[name]) == saved[name].size
         }
 
     def break_seal(self) -> None:

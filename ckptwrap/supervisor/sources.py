@@ -72,17 +72,28 @@ class Sources:
         )
 
     def _check_strays(self, step: Step) -> None:
-        lost = [name for name in step.strays if not os.path.exists(name)]
-        if lost and step.has_helpers:
-            if self._context.options.fresh:
-                raise StartOver(f"{some(lost)} is missing", is_asked_for=True)
-            raise Refusal(
-                f"{some(lost)} is missing, and a program that the script started may have written "
-                "it. Copy it from the old folder, or add --fresh, and --output for such files"
+        context = self._context
+        doubtful = [
+            name
+            for name, size in step.strays.items()
+            if not globs.matches_anywhere(name, context.options.exclude)
+            and (
+                not os.path.exists(name)
+                or (step.has_helpers and not context.claims.was_still and _size(name) != size)
             )
-        moved_on = [x for x, size in step.strays.items() if x not in lost and _size(x) != size]
-        if doubtful := lost or (moved_on if step.has_helpers else []):
-            say(f"{some(doubtful)} is not as it was at the checkpoint. It changed {_NOT_SEEN}")
+        ]
+        if not doubtful:
+            return
+        what = f"{some(doubtful)} is missing, or has changed since the checkpoint"
+        if not step.has_helpers:
+            say(f"{what}. It was written, {_NOT_SEEN}")
+        elif context.options.fresh:
+            raise StartOver(what, is_asked_for=True)
+        else:
+            raise Refusal(
+                f"{what}, and a program that the script started may have written it. If it is not "
+                "the job's, name it with --exclude. Otherwise add --fresh, and --output for it"
+            )
 
     def check(self, step: Step, undone: Collection[str]) -> None:
         now = {name: self._fingerprint(name) for name in step.sources if name not in undone}

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType
     from typing import Any, Callable
 
+_MANY_CALLS = 20_000
 SUPPORTED = (3, 9) <= sys.version_info[:2] <= (3, 13) and sys.implementation.name == "cpython"
 
 
@@ -38,7 +39,7 @@ class Agent:
 
     def __init__(self, address: str) -> None:
         Agent.current = self
-        self._address = address
+        self._address, self._id_calls = address, 0
         listeners: dict[str, Callable[..., None]] = {"exec": self._on_exec}
         self._listeners = listeners
 
@@ -76,6 +77,7 @@ class Agent:
         for number, how in redirected:
             self._tracker.before_change(os.readlink(f"/proc/self/fd/{number}"), how)
         self._listeners.update(self._tracker.listeners())
+        self._listeners["builtins.id"] = self._on_id
         if role == "unprotected":
             return
         self._search = Search(self._channel, self._tracker)
@@ -90,6 +92,14 @@ class Agent:
             sys.settrace(lambda *_: self._on_first_line)
         else:
             self._go()
+
+    def _on_id(self, _: int) -> None:
+        self._id_calls += 1
+        if self._id_calls > _MANY_CALLS and "copy" in sys.modules:
+            self._listeners.pop("builtins.id", None)
+            # Importing changes sys.path for a moment, which another thread must not see.
+            if SUPPORTED and origins.is_standard("copy") and len(sys._current_frames()) == 1:
+                vars(sys.modules["copy"])["id"] = import_own("interpreter.address").quiet_id
 
     def _go(self) -> None:
         self._channel.send("ready")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import importlib
 import io
 import marshal
@@ -89,6 +90,15 @@ class Shared:
         return Call(look_up, module, name, type_name(type(value)))
 
 
+def _count_sole_owner() -> int:
+    owner = Shared()
+    content = owner.__dict__
+    return sys.getrefcount(content)
+
+
+SOLE_OWNER = _count_sole_owner()  # the count of a dict that only its object and one variable hold
+
+
 class Pickler(pickle.Pickler):
     """Each `dump` adds a pickle to the stream. They share objects, and are loaded in turn."""
 
@@ -100,7 +110,7 @@ class Pickler(pickle.Pickler):
         self.later: deque[Call] = deque()
         self.blocks = Blocks()
         self.open_paths: set[str] = set()
-        self.running_code: list[Any] = []
+        self.plain: dict[type, tuple[type]] = {}  # classes whose objects are only their __dict__
         self._tokens: dict[Any, tuple[Any, Any]] = {}
         self._reducers: dict[type, Reducer] = {Call: lambda _, call: call.reduction}
 
@@ -126,7 +136,12 @@ class Pickler(pickle.Pickler):
             self.dump(batch)
 
     def reducer_override(self, value: Any) -> Reduction:
-        return (self._reducers.get(type(value)) or self._choose(type(value)))(self, value)
+        kind = type(value)
+        if arguments := self.plain.get(kind):  # this runs for each object, so it is spelled out
+            content = value.__dict__
+            if sys.getrefcount(content) <= SOLE_OWNER:
+                return copyreg.__newobj__, arguments, content  # type: ignore[attr-defined]
+        return (self._reducers.get(kind) or self._choose(kind))(self, value)
 
     def _choose(self, kind: type) -> Reducer:
         is_users = is_users_class(kind)

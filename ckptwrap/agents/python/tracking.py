@@ -63,7 +63,11 @@ class Tracker:
         }
 
     def _on_spawn(self, *_: Any) -> None:
-        self.has_spawned = self.may_have_children = True
+        frame: Any = sys._getframe()
+        while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
+            frame = frame.f_back
+        if not frame:  # libraries run helpers such as ldconfig as they are imported
+            self.has_spawned = self.may_have_children = True
 
     def has_moved_outputs(self) -> bool:
         return self.outputs != [_identity(1), _identity(2)]

@@ -167,16 +167,15 @@ class PythonDriver(Driver):
         self._peer, self._ready_at = None, math.inf
 
     def _greet(self, peer: Peer) -> None:
-        try:
+        # After a refusal it is left waiting, or its shell would go on to the next line.
+        self._visitor = peer
+        with suppress(ConnectionError):
             if peer.is_descendant():
                 self._admit(peer, *peer.receive()[1:])
             else:
                 peer.send("stranger")
-        except ConnectionError:
-            return
-        finally:
-            if peer is not self._peer:
-                peer.connection.close()
+        if peer is not self._peer:
+            peer.connection.close()
 
     def _admit(self, peer: Peer, words: list[str], interpreter: str, is_supported: bool) -> None:
         words = globs.without_folder(words)

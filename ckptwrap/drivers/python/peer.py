@@ -1,6 +1,7 @@
 """One Python process of the job, as the driver sees it."""
 
 import os
+import re
 import signal
 import socket
 import stat
@@ -14,7 +15,7 @@ from ckptwrap.drivers.base import Buffer
 from ckptwrap.processes import inode, is_appending
 
 _SOCKET_BYTES = 1 << 20
-_HARMLESS_HELPER = "resource_tracker import main"  # multiprocessing's, which outlives its pools
+_HARMLESS_HELPER = re.compile(r"multiprocessing\.\w+ import main;")  # they outlive their pools
 
 
 class Peer(Channel):
@@ -78,6 +79,11 @@ class Peer(Channel):
             for other in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     is_live = other not in line and other.status() != psutil.STATUS_ZOMBIE
-                    if is_live and _HARMLESS_HELPER not in " ".join(other.cmdline()):
+                    if is_live and not _is_harmless(other):
                         return other.name()
         return ""
+
+
+def _is_harmless(process: psutil.Process) -> bool:
+    """A fork server's workers have its command line too, but they are its children."""
+    return bool(_HARMLESS_HELPER.search(" ".join(process.cmdline()))) and not process.children()

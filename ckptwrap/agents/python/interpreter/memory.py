@@ -19,7 +19,7 @@ def c_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-_hold = c_function("Py_IncRef", None, ctypes.py_object)
+hold = c_function("Py_IncRef", None, ctypes.py_object)
 _release = c_function("Py_DecRef", None, ctypes.c_void_p)
 
 
@@ -31,7 +31,7 @@ def peek(address: int) -> Any:
 def fill(address: int, value: Any) -> None:
     """Point a field that owns nothing at an object."""
     if value is not Empty:
-        _hold(value)
+        hold(value)
     word(address).value = 0 if value is Empty else id(value)
 
 

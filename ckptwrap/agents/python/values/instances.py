@@ -19,7 +19,7 @@ from typing import Any
 from ckptwrap.agents.python import reading
 from ckptwrap.agents.python.basics import Call, Reduction, staged
 from ckptwrap.agents.python.interpreter import memory
-from ckptwrap.agents.python.pickler import Pickler, is_users_class, key_of, reduces
+from ckptwrap.agents.python.pickler import SOLE_OWNER, Pickler, is_users_class, key_of, reduces
 from ckptwrap.agents.python.values.definitions import namespace_of
 
 _PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__"}
@@ -106,7 +106,9 @@ def _instance(pickler: Pickler, value: Any) -> Reduction:
     if way is _Way.USUAL:
         content = value.__dict__
         # Someone else holds that very dict after `settings = vars(arguments)`.
-        if not pickler.flat and sys.getrefcount(content) <= _SOLE_OWNER:
+        if not pickler.flat and sys.getrefcount(content) <= SOLE_OWNER:
+            if is_users_class(kind):
+                pickler.plain[kind] = (kind,)
             return NotImplemented
     return its_own(pickler, value) if way is _Way.ITS_OWN else exactly(pickler, value)
 
@@ -129,15 +131,6 @@ def its_own(pickler: Pickler, value: Any) -> Reduction:
 
 def _top_up(value: Any, attributes: dict[str, Any]) -> None:
     object.__getattribute__(value, "__dict__").update(attributes)
-
-
-def _count_sole_owner() -> int:
-    owner = Pickler.__new__(Pickler)
-    content = owner.__dict__
-    return sys.getrefcount(content)
-
-
-_SOLE_OWNER = _count_sole_owner()
 
 
 @cache
