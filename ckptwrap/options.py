@@ -32,6 +32,7 @@ class Options(msgspec.Struct, frozen=True):
     validate: str | None = None
     resume_args: tuple[str, ...] = ()
     lib_dir: tuple[str, ...] = ()
+    matlab_runtime: str | None = None
 
 
 def parse_duration(text: str) -> float:
@@ -94,6 +95,7 @@ _OPTIONS = {
         "ARGS", lambda text: tuple(shlex.split(text)), "added to the command line when resuming"
     ),
     "lib_dir": _Option("DIR", _parse_path, "put on the program's library path", True),
+    "matlab_runtime": _Option("PATH", _parse_path, "a MATLAB Runtime folder or archive"),
 }
 
 

@@ -210,6 +210,15 @@ class ProcessTree:
             open_files -= {inode(each) for each in descriptors if not is_appending(each)}
         return {name for name in names if inode(name) in open_files}
 
+    def open_files(self) -> Iterator[tuple[str, int]]:
+        """The path and the flags of each regular file that some process has open."""
+        for pid in self._current():
+            with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+                for descriptor in descriptors:
+                    with suppress(OSError):
+                        if descriptor.is_file():
+                            yield os.readlink(descriptor.path), _flags(descriptor.path)
+
     def paths_being_written(self) -> set[str]:
         return set(map(os.path.realpath, self._open_for_writing()))
 
@@ -241,10 +250,14 @@ class ProcessTree:
         return True
 
 
-def is_appending(descriptor: str) -> bool:
+def _flags(descriptor: str) -> int:
     with suppress(OSError), open(descriptor.replace("/fd/", "/fdinfo/")) as facts:
-        return any(int(x.split()[1], 8) & os.O_APPEND for x in facts if x.startswith("flags:"))
-    return False
+        return next((int(x.split()[1], 8) for x in facts if x.startswith("flags:")), 0)
+    return 0
+
+
+def is_appending(descriptor: str) -> bool:
+    return bool(_flags(descriptor) & os.O_APPEND)
 
 
 def inode(path: str) -> tuple[int, int] | None:

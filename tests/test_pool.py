@@ -8,6 +8,7 @@ import subprocess
 
 import amber_files as amber
 import conda
+import octave_jobs
 import pytest
 from harness import EXAMPLES, ckptwrap, size, wait_until
 from pool import Pool, PoolJob
@@ -174,6 +175,26 @@ def test_the_python_example_survives_vacates_and_a_killed_starter(pool, home, tm
     arrived = {path.name for path in home.iterdir()} - before
     assert arrived == {result, "job.ckpt", "job.out", "job.err", "job.log"}
     assert text(job / "job.err").count("protected by") == 1
+
+
+def test_the_matlab_example_survives_vacates_with_octave_brought_along(pool, home, tmp_path):
+    (tmp_path / "inputs").mkdir()
+    for folder in (home, tmp_path / "inputs"):
+        shutil.copy(EXAMPLES / "matlab/diffusion.m", folder)
+    expected = octave_jobs.plain_results(tmp_path / "inputs", ["octave-cli", "diffusion.m"])
+    shutil.copy(EXAMPLES / "matlab/octave.sub", home / "job.sub")
+    env = octave_jobs.environment()
+    assert ckptwrap("stage", "octave-cli", "--to", home, env=env).returncode == 0
+    shutil.copytree(f"{env['OCTAVE_HOME']}/share/octave", home / "octave/share/octave")
+    with_timer(home, "2s")
+    job = PoolJob(pool, home)
+    for _ in range(3):
+        grows(job, "spread.txt")
+        job.vacate()
+    assert job.finish() == 0, text(job / "job.err")
+    for name in ("spread.txt", "positions.csv"):
+        assert (job / name).read_bytes() == expected[name]
+    assert text(job / "job.err").count("protected by") == 1 and job.starts == 4
 
 
 def test_a_result_from_before_an_eviction_comes_home_and_stdout_has_each_line_once(pool, home):

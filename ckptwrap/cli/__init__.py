@@ -23,6 +23,7 @@ _COMMANDS = {
     "status": "show what a checkpoint holds, and the job's history",
     "verify": "read every byte of a checkpoint and check it",
     "extract": "copy the files out of a checkpoint",
+    "matlab-helpers": "copy the ckpt_*.m files, to compile them or to use them without the wrapper",
 }
 
 
@@ -71,7 +72,7 @@ def _execute(words: list[str]) -> int:
         return 0
     if name in ("-h", "--help", "help"):
         print("usage: ckptwrap COMMAND [OPTIONS]\n")
-        print("\n".join(f"  {each:9} {summary}" for each, summary in _COMMANDS.items()))
+        print("\n".join(f"  {each:15} {summary}" for each, summary in _COMMANDS.items()))
         return 0 if words else REFUSED
     if name not in _COMMANDS:
         raise Refusal(
@@ -80,7 +81,8 @@ def _execute(words: list[str]) -> int:
         )
     parser = Parser(f"ckptwrap {name}", description=_COMMANDS[name], allow_abbrev=False)
     try:
-        return int(importlib.import_module(f"{__name__}.{name}").execute(parser, words[1:]))
+        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+        return int(module.execute(parser, words[1:]))
     except SystemExit:  # after --help
         return 0
 

@@ -1,10 +1,15 @@
 """ckptwrap check"""
 
 import argparse
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 
 from ckptwrap.cli import Parser, add_json_flag, inherited_environment, report
+from ckptwrap.drivers.matlab import runtime
 from ckptwrap.messages import Refusal
 from ckptwrap.shipping import locate
 from ckptwrap.shipping.dependencies import examine
@@ -15,6 +20,7 @@ def add_program_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--lib-dir", action="append", default=[], metavar="DIR", help="seek libraries here too"
     )
+    parser.add_argument("--matlab-runtime", metavar="PATH", help="a Runtime folder or archive")
     add_json_flag(parser)
 
 
@@ -25,7 +31,22 @@ def find_program(arguments: argparse.Namespace) -> tuple[str, dict[str, str]]:
         path = locate.program(arguments.program, environment)
     except Refusal as refusal:
         raise Refusal(str(refusal)) from None  # 126 and 127 are statuses of `run` alone
-    return path, locate.with_libraries(environment, path, arguments.lib_dir)
+    return runtime.application_behind(path), locate.with_libraries(
+        environment, path, arguments.lib_dir
+    )
+
+
+@contextmanager
+def matlab_libraries(arguments: argparse.Namespace, program: str) -> Iterator[list[str]]:
+    """Adds the MATLAB Runtime's folders to --lib-dir. Yields what is wrong with that Runtime."""
+    if not arguments.matlab_runtime:
+        yield []
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        root = runtime.locate(arguments.matlab_runtime, folder)
+        arguments.runtime_dirs = list(filter(os.path.isdir, runtime.library_path(root)))
+        arguments.lib_dir = [*arguments.runtime_dirs, *arguments.lib_dir]
+        yield list(filter(None, [runtime.mismatch(program, root)]))
 
 
 def glibc_line(version: str | None) -> list[str]:
@@ -35,7 +56,13 @@ def glibc_line(version: str | None) -> list[str]:
 def execute(parser: Parser, words: list[str]) -> int:
     add_program_arguments(parser)
     arguments = parser.parse(words)
-    found = examine(*find_program(arguments))
+    program = find_program(arguments)[0]
+    with matlab_libraries(arguments, program) as problems:
+        found = examine(*find_program(arguments))
+    lacks_matlab = any(runtime.OWN_LIBRARY.fullmatch(each.library) for each in found.missing)
+    if lacks_matlab and not arguments.matlab_runtime:
+        problems.append(runtime.missing(program))
+    found.problems[:0] = problems
     if found.problems:
         lines = [f"{problem}." for problem in found.problems]
     elif found.machine:

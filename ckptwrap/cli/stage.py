@@ -1,8 +1,11 @@
 """ckptwrap stage"""
 
+import os
+
 from ckptwrap.cli import Parser, inherited_environment, report
-from ckptwrap.cli.check import add_program_arguments, find_program, glibc_line
-from ckptwrap.messages import byte_size, some
+from ckptwrap.cli.check import add_program_arguments, find_program, glibc_line, matlab_libraries
+from ckptwrap.drivers.matlab import runtime
+from ckptwrap.messages import Refusal, byte_size, some
 from ckptwrap.shipping import locate
 from ckptwrap.shipping.dependencies import examine
 from ckptwrap.shipping.stage import stage
@@ -12,12 +15,24 @@ def execute(parser: Parser, words: list[str]) -> int:
     add_program_arguments(parser)
     parser.add_argument("--to", required=True, metavar="DIR", help="gets PROGRAM and lib/")
     arguments = parser.parse(words)
-    program, environment = find_program(arguments)
-    # Copies in ./lib may be left from an earlier staging, so they are only a last resort.
-    own = locate.with_libraries(inherited_environment(), None, arguments.lib_dir)
-    staged = stage(program, arguments.to, environment if examine(program, own).problems else own)
+    program = find_program(arguments)[0]
+    arguments.runtime_dirs = []
+
+    def is_matlabs(name: str, path: str) -> bool:
+        is_in_runtime = os.path.dirname(path) in arguments.runtime_dirs
+        return is_in_runtime or bool(runtime.OWN_LIBRARY.fullmatch(name))
+
+    with matlab_libraries(arguments, program) as problems:
+        if problems:
+            raise Refusal(f"{problems[0]}. Nothing was staged")
+        # Copies in ./lib may be left from an earlier staging, so they are only a last resort.
+        own = locate.with_libraries(inherited_environment(), None, arguments.lib_dir)
+        environment = find_program(arguments)[1] if examine(program, own).problems else own
+        staged = stage(program, arguments.to, environment, is_provided=is_matlabs)
     count, size = len(staged.libraries), byte_size(staged.bytes)
     lines = [f"Staged {staged.program} and {count} libraries: {size}.", *glibc_line(staged.glibc)]
+    if runtime.launcher_libraries(program):
+        lines.append("The MATLAB Runtime travels apart: give it to `run` with --matlab-runtime.")
     if staged.replaced:
         lines.append(f"It replaced {some(staged.replaced)}.")
     report(arguments, staged, lines)

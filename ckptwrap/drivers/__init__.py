@@ -2,12 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 
 from ckptwrap.drivers.base import Driver, Job
 from ckptwrap.messages import Refusal
 from ckptwrap.options import suggest
 
-NAMES = ("amber", "hooks", "python")
+NAMES = ("amber", "hooks", "matlab", "python")
 _MPI_LAUNCHERS = ("mpirun", "mpiexec", "srun")
 _AMBER_PROGRAM = re.compile(r"(sander|pmemd)(\.(MPI|OMP|LES|quick|cuda\w*|hip\w*))*")
 
@@ -35,6 +36,13 @@ def select(job: Job) -> Driver:
 
         return for_job(job, program_index=found[0] if found else 0)
 
+    if options.driver != "python" and _may_be_matlab(job):
+        from ckptwrap.drivers.matlab.command import recognise as recognise_matlab
+        from ckptwrap.drivers.matlab.driver import MatlabDriver
+
+        if kind := recognise_matlab(job):
+            return MatlabDriver(job, kind)
+
     from ckptwrap.drivers.python.command import recognise
     from ckptwrap.drivers.unprotected import Unprotected
 
@@ -49,3 +57,13 @@ def select(job: Job) -> Driver:
         job,
         f"no driver knows {names[0]}. If it saves its own state, name those files with --state",
     )
+
+
+def _may_be_matlab(job: Job) -> bool:
+    """A quick look, which spares other jobs the import of that driver."""
+    name = os.path.basename(job.path)
+    if job.options.driver or name.startswith(("matlab", "octave", "run_")):
+        return True
+    with suppress(OSError), open(job.path, "rb") as file:
+        return b"\0libmw" in file.read(1 << 20)
+    return False

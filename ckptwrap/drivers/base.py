@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from ckptwrap.files import Signature
+from ckptwrap.messages import Refusal, StartOver
 from ckptwrap.options import Options
 from ckptwrap.processes import ProcessTree
 
@@ -20,6 +21,8 @@ class Job(Struct, frozen=True):
     journal: str  # the folder of an agent's journal, which lasts as long as the job
     scratch: str  # a folder for the driver to make and use; it is removed after each launch
     is_reserved: Callable[[str], bool]  # whether a name is ckptwrap's or the scheduler's
+    is_private: bool = False  # no other job uses the folder
+    cpus: int = 0  # that the scheduler has given it, if any has
 
 
 class Launch(NamedTuple):
@@ -36,6 +39,7 @@ class Running(NamedTuple):
     out_of_time: Callable[[], bool]
     # For a driver with an agent: the protected program starts now, resumed or afresh.
     begin: Callable[[bool], None]
+    preview: Callable[[], None]  # restores the saved files before that, and removes none
 
 
 class Buffer(NamedTuple):
@@ -105,6 +109,7 @@ class Driver:
     caches: Sequence[str] = ()  # names of folders that it fills, and can do without
     startup_seconds = 0.0  # what a launch costs before the work goes on, if known
     has_setup = False  # each launch runs something else first, whose files are not the job's
+    replays = False  # a resume runs the program from its start, on the folder as it first was
     wants_save = False  # the program has asked for a checkpoint
     is_holding = False  # the program has done nothing since the last snapshot
 
@@ -135,6 +140,18 @@ class Driver:
     def next_save_in(self) -> float:
         """A guess at the seconds until that happens; infinite if waiting is pointless."""
         return math.inf
+
+    def files_are_copied(self) -> None:
+        """Of the snapshot that was handed over, only the buffers have yet to be read."""
+
+    def mismatch(self, difference: str) -> Exception:
+        """What to raise if the snapshot is sound, but cannot be resumed as things are."""
+        if self.job.options.fresh:
+            return StartOver(difference, is_asked_for=True)
+        return Refusal(
+            f"the checkpoint cannot be resumed here: {difference}. Put that back as it was to "
+            "resume, or add --fresh to start over"
+        )
 
     def release(self) -> None:
         """Whatever was handed over has been copied; the program may go on."""

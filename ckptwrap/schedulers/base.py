@@ -19,6 +19,7 @@ class Scheduler:
         self.job_id = ""  # the same at every start of one job
         self.slot = ""  # the same until the job loses its machine
         self.task = os.environ.get("SLURM_ARRAY_TASK_ID", "")  # tells apart jobs in one folder
+        self.cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or 0)  # 0 if there is no limit
         self.private = False  # whether the current folder is this job's alone
         self.grace = 10.0
         self.eviction_signal: int = signal.SIGTERM

@@ -28,7 +28,10 @@ class HTCondor(Scheduler):
         self.job_id = job.text("GlobalJobId")
         self.slot = f"{job.text('JobCurrentStartDate')}.{job.text('NumJobStarts')}"
         self.task = job.text("ProcId")
-        self.grace = self._vacate_seconds()
+        path = os.environ.get("_CONDOR_MACHINE_AD")
+        machine = _read_ad(path) if path else ClassAd("")
+        self.grace = self._vacate_seconds(machine)
+        self.cpus = int(machine.number("Cpus") or job.number("RequestCpus") or 0)
         self.eviction_signal = getattr(signal, job.text("KillSig").upper(), signal.SIGTERM)
 
         scratch = os.environ.get("_CONDOR_SCRATCH_DIR") or os.path.dirname(job_ad_path)
@@ -46,10 +49,7 @@ class HTCondor(Scheduler):
             self.outputs = [os.path.normpath(name) for name in self._listed]
             self._own |= {name for name in ("tmp", "var/tmp") if _is_same(name, f"/{name}")}
 
-    def _vacate_seconds(self) -> float:
-        path = os.environ.get("_CONDOR_MACHINE_AD")
-        machine = _read_ad(path) if path else ClassAd("")
-
+    def _vacate_seconds(self, machine: ClassAd) -> float:
         def limit(ad: ClassAd, name: str, unset: float) -> float:
             seconds = ad.number(name) if name in ad else unset
             return self.grace if seconds is None else seconds  # too involved to evaluate: be quick

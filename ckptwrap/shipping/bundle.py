@@ -94,7 +94,7 @@ def _modules() -> Iterator[tuple[Path, Path]]:
                 if name.endswith((".py", ".so")) and not _UNUSED.fullmatch(name.split(".")[0]):
                     yield Path(folder, name).relative_to(root), Path(folder, name)
     package = Path(ckptwrap.__file__).parent
-    for source in sorted(package.rglob("*.py")):
+    for source in sorted((*package.rglob("*.py"), *package.rglob("*.m"))):
         yield source.relative_to(package.parent), source
     for distribution in _requirements("ckptwrap"):
         for file in distribution.files or ():

@@ -4,7 +4,7 @@ import filecmp
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 
 from msgspec import Struct
@@ -26,17 +26,24 @@ class Staged(Struct):
     glibc: str | None
 
 
-def stage(program: str, folder: str, environment: Mapping[str, str]) -> Staged:
+def stage(
+    program: str,
+    folder: str,
+    environment: Mapping[str, str],
+    is_provided: Callable[[str, str], bool],
+) -> Staged:
+    """`is_provided` tells by its name and path whether a library reaches the node another way."""
     report = examine(program, environment)
     lacks_only_driver = len(report.problems) == len(report.missing) and all(
-        _OF_THE_NODE.fullmatch(each.library) for each in report.missing
+        _OF_THE_NODE.fullmatch(each.library) or is_provided(each.library, "")
+        for each in report.missing
     )
     if not lacks_only_driver:
         raise Refusal("\n".join([*report.problems, "Nothing was staged"]))
     libraries = {
         name: path
         for name, path in report.libraries.items()
-        if not is_glibc(name) and not _OF_THE_NODE.fullmatch(name)
+        if not is_glibc(name) and not _OF_THE_NODE.fullmatch(name) and not is_provided(name, path)
     }
     if by_path := [name for name in libraries if os.sep in name]:
         raise Refusal(

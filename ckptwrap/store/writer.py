@@ -4,7 +4,7 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from ckptwrap import files
@@ -35,6 +35,7 @@ class Writer(Reader):
         self._end = self._committed_end = max(self.size, layout.DATA_OFFSET)
         self._extents: dict[Extent, set[Extent]] = {}  # of each manifest, to count live bytes
         self._may_reuse = True
+        self._by_content: dict[tuple[int, int], Extent] = {}
         status = os.fstat(self._descriptor)
         if status.st_size and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
             self.close()
@@ -68,14 +69,26 @@ class Writer(Reader):
                 append_only = earlier.size <= size and (
                     layout.checksum(read(earlier.size - length, length)) == checksum
                 )
-            extents = self._put(read, size, earlier, append_only)
+            extents = self._put(read, size, earlier, append_only, {})
         mode = stat.S_IMODE(status.st_mode)
         return Entry(name, mode=mode, modified=status.st_mtime_ns, extents=extents)
 
-    def put_buffer(self, name: str, size: int, read: Read, earlier: Entry | None) -> Entry:
-        return Entry(name, extents=self._put(read, size, earlier, False))
+    def offer_for_sharing(self, entries: Iterable[Entry]) -> None:
+        """The buffers that are put next may share chunks with these, and with each other."""
+        extents = (each for entry in entries for each in entry.extents if self._may_reuse)
+        self._by_content = {each[1:]: each for each in extents}
 
-    def _put(self, read: Read, size: int, earlier: Entry | None, trust: bool) -> list[Extent]:
+    def put_buffer(self, name: str, size: int, read: Read, earlier: Entry | None) -> Entry:
+        return Entry(name, extents=self._put(read, size, earlier, False, self._by_content))
+
+    def _put(
+        self,
+        read: Read,
+        size: int,
+        earlier: Entry | None,
+        trust: bool,
+        known: dict[tuple[int, int], Extent],
+    ) -> list[Extent]:
         candidates = iter(_worth_sharing(earlier.extents) if earlier and self._may_reuse else ())
         extents = []
         offset = 0
@@ -90,8 +103,11 @@ class Writer(Reader):
             else:
                 data = read(offset, length)
                 checksum = layout.checksum(data)
-                same = old and old[1:] == (length, checksum)
-                extents.append(old if old and same else self._append(data, checksum))
+                same = old if old and old[1:] == (length, checksum) else None
+                extents.append(
+                    same or known.get((length, checksum)) or self._append(data, checksum)
+                )
+                known[length, checksum] = extents[-1]
             offset += length
         return extents
 

@@ -37,13 +37,15 @@ class Context:
         self.claims = Claims(journal, self.checkpoint, scheduler.private)
         self.driver = drivers.select(
             Job(
-                argv,
-                self.program.path,
-                environment,
-                options,
-                journal,
-                self.scratch,
-                self.is_reserved,
+                argv=argv,
+                path=self.program.path,
+                environment=self.program.environment,
+                options=options,
+                journal=journal,
+                scratch=self.scratch,
+                is_reserved=self.is_reserved,
+                is_private=scheduler.private,
+                cpus=scheduler.cpus,
             )
         )
         self.transport = scheduler.transport(self.checkpoint, self.is_protected)

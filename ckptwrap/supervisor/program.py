@@ -16,15 +16,15 @@ from ckptwrap.shipping import locate
 class Program:
     def __init__(self, name: str, lib_dirs: Sequence[str], environment: dict[str, str]) -> None:
         self.path = locate.program(name, environment)
-        self._environment = locate.with_libraries(environment, self.path, lib_dirs)
+        self.environment = locate.with_libraries(environment, self.path, lib_dirs)
         if not os.access(self.path, os.X_OK):  # file transfer often loses the bit
             with suppress(OSError), open(self.path, "rb") as file:
                 if file.read(4).startswith((b"\x7fELF", b"#!")):
                     os.chmod(self.path, os.stat(self.path).st_mode | stat.S_IXUSR)
 
     def start(self, launch: Launch) -> ProcessTree:
-        environment = {**self._environment, **launch.environment}
-        return ProcessTree(launch.path or self.path, launch.argv, environment)
+        self._as_launched = {**self.environment, **launch.environment}
+        return ProcessTree(launch.path or self.path, launch.argv, self._as_launched)
 
     def refuse(self, error: OSError) -> NoReturn:
         """Explain why the program could not be started."""
@@ -42,7 +42,7 @@ class Program:
         from ckptwrap.shipping.dependencies import examine
 
         try:
-            report = examine(self.path, self._environment)
+            report = examine(self.path, self._as_launched)
         except (Refusal, OSError):
             return
         if report.problems:

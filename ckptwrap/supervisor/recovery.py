@@ -118,7 +118,7 @@ class Recovery:
             self._workspace.claimed = claims.names()
             claims.roll_back(spare={entry.name for entry in step.files})
             self.put_back(step, spare)
-        elif self._context.driver.has_setup:
+        elif self._context.driver.has_setup or self._context.driver.replays:
             claims.roll_back(spare=claims.grown)
             self.put_back(replace(_unstarted(step), stdout_bytes=step.stdout_bytes), spare)
         self._stdout_at_launch = self._context.stdout_bytes()
@@ -130,16 +130,23 @@ class Recovery:
         left = context.claims.grown
         if not has_setup:
             context.claims.roll_back(spare={entry.name for entry in step.files})
-        context.claims.claim_saved(self._store, step)
+        if has_setup:
+            self.preview(step)
+        else:
+            context.claims.claim_saved(self._store, step)
         for name in reversed(step.removed):
             remove(name)
         if not has_setup:
             self.put_back(step, left)
             self._workspace.watch_from(step, context.inputs)
-            return
-        restore(self._store, (entry for entry in step.files if entry.name not in left))
-        if self._stdout_at_launch is not None and self._is_same_sandbox_job(step):
+        elif self._stdout_at_launch is not None and self._is_same_sandbox_job(step):
             self._cut_stdout(self._stdout_at_launch)
+
+    def preview(self, step: Step) -> None:
+        """A replay may need files that a stretch which it skips had written."""
+        claims = self._context.claims
+        claims.claim_saved(self._store, step)
+        restore(self._store, (entry for entry in step.files if entry.name not in claims.grown))
 
     def _cut_stdout(self, length: int) -> None:
         if (self._context.stdout_bytes() or 0) > length:

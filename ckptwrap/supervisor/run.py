@@ -5,6 +5,7 @@ import shutil
 import stat
 import time
 from contextlib import closing, suppress
+from functools import partial
 from typing import Literal
 
 from ckptwrap import schedulers
@@ -96,7 +97,7 @@ class Supervisor:
             return self._leave(time.time())
 
         self._announce()
-        if self._is_restored or self._driver.has_setup:
+        if self._is_restored or self._driver.has_setup or self._driver.replays:
             context.claims.break_seal()
         shutil.rmtree(context.scratch, ignore_errors=True)
         try:
@@ -126,7 +127,10 @@ class Supervisor:
         launch = driver.prepare(saver.saved_snapshot())
         with closing(driver), closing(context.program.start(launch)) as tree:
             signatures = context.workspace.signatures
-            driver.attach(Running(tree, signatures, self._deadline.is_near, self._begin_program))
+            preview = partial(self._recovery.preview, saver.manifest.step)
+            driver.attach(
+                Running(tree, signatures, self._deadline.is_near, self._begin_program, preview)
+            )
             supervision = Supervision(context, saver, self._signals, self._deadline, tree)
             status = supervision.follow()
             duration = time.monotonic() - launched
@@ -172,7 +176,7 @@ class Supervisor:
         self._is_restored = True
 
     def _end_in_failure(self, how: Literal["restart", "failed"] = "failed") -> None:
-        if self._driver.has_setup and not self._is_restored:
+        if (self._driver.has_setup or self._driver.replays) and not self._is_restored:
             self._restore()  # the results so far were cleared away for the set-up
         self._saver.record_ending(how, time.time())
 

@@ -128,10 +128,6 @@ class Saver:
                 meta=snapshot.meta,
                 files=entries,
                 removed=sorted(self._removed(old) | claims.removed()),
-                buffers=[
-                    self._store.put_buffer(name, *buffer, earlier.get(name))
-                    for name, buffer in snapshot.buffers.items()
-                ],
                 stdout_bytes=self._context.stdout_bytes() or 0,
                 deferred=snapshot.deferred,
                 appended=sorted(claims.appended()),
@@ -140,6 +136,12 @@ class Saver:
                 step.sources = self._sources.fingerprints(snapshot.sources, own | workspace.claimed)
                 step.strays = self._sources.strays(own, snapshot.has_helpers)
                 step.has_helpers = snapshot.has_helpers
+            self._context.driver.files_are_copied()
+            self._store.offer_for_sharing(old.buffers)
+            step.buffers = [
+                self._store.put_buffer(name, *buffer, earlier.get(name))
+                for name, buffer in snapshot.buffers.items()
+            ]
             self._staged.append(Staged(snapshot, step, signatures, time.monotonic() - started))
         return bool(self._staged)
 

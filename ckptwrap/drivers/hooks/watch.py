@@ -5,23 +5,19 @@ to its outputs. So this uses watchdog's inotify calls directly: the kernel then 
 inside the program's own close() or rename().
 """
 
-import ctypes
 import os
 import select
 import signal
-import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from watchdog.observers.inotify_c import InotifyConstants as Inotify
-from watchdog.observers.inotify_c import inotify_add_watch, inotify_init
-
 from ckptwrap import globs
+from ckptwrap.drivers import inotify
+from ckptwrap.drivers.inotify import Inotify
 from ckptwrap.messages import Refusal
 from ckptwrap.processes import signal_when_readable
 
-_EVENT = struct.Struct("iIII")
 _ARRIVED = Inotify.IN_CREATE | Inotify.IN_MOVED_TO
 _GONE = Inotify.IN_DELETE | Inotify.IN_MOVED_FROM
 
@@ -38,7 +34,7 @@ class Watch:
     def __init__(self, patterns: Sequence[str], is_state: Callable[[str], bool]) -> None:
         self._patterns = patterns
         self._is_state = is_state
-        self._log = _new_queue()
+        self._log = inotify.new_queue()
         self._watched: dict[int, str] = {}
         self._brakes: dict[int, int] = {}
         self.braked_groups: set[int] = set()
@@ -60,15 +56,15 @@ class Watch:
 
     def _watch_folders(self) -> None:
         for folder in self._folders():
-            watch = _add_watch(self._log, folder, Inotify.IN_CLOSE_WRITE | _ARRIVED | _GONE)
+            watch = inotify.add_watch(self._log, folder, Inotify.IN_CLOSE_WRITE | _ARRIVED | _GONE)
             self._watched[watch] = folder
         for link in filter(os.path.islink, self.state_files()):
-            self._watched[_add_watch(self._log, link, Inotify.IN_CLOSE_WRITE)] = link
+            self._watched[inotify.add_watch(self._log, link, Inotify.IN_CLOSE_WRITE)] = link
 
     def events(self) -> Iterator[Event]:
         events = [
             (os.path.normpath(os.path.join(self._watched.get(watch, ""), leaf)), mask, cookie)
-            for watch, mask, cookie, leaf in _read(self._log)
+            for watch, mask, cookie, leaf in inotify.read(self._log)
         ]
         moves = [(name, mask, key) for name, mask, key in events if key and self._is_state(name)]
         sources = {key: name for name, mask, key in moves if mask & Inotify.IN_MOVED_FROM}
@@ -116,16 +112,16 @@ class Watch:
         for group in groups:
             with suppress(Refusal):  # out of inotify queues: this group runs without a brake
                 if group not in self._brakes:
-                    self._brakes[group] = _new_queue()
+                    self._brakes[group] = inotify.new_queue()
                 for path, mask in masks.items():
-                    _add_watch(self._brakes[group], path, mask)
+                    inotify.add_watch(self._brakes[group], path, mask)
                 self.braked_groups.add(group)
                 signal_when_readable(self._brakes[group], signal.SIGSTOP, group)
         self.reset_brakes()
 
     def reset_brakes(self) -> None:
         for brake in self._brakes.values():
-            for _ in _read(brake):
+            for _ in inotify.read(brake):
                 pass
 
     def disarm(self) -> None:
@@ -142,36 +138,3 @@ def _is_link(name: str) -> bool:
         return os.path.islink(name) or os.stat(name).st_nlink > 1
     except OSError:
         return False
-
-
-def _no_inotify() -> Refusal:
-    return Refusal(
-        f"cannot watch the state files: {os.strerror(ctypes.get_errno())}. Ask the machine's "
-        "administrator to raise fs.inotify.max_user_instances and fs.inotify.max_user_watches"
-    )
-
-
-def _new_queue() -> int:
-    queue = inotify_init()
-    if queue < 0:
-        raise _no_inotify()
-    os.set_blocking(queue, False)
-    os.set_inheritable(queue, False)
-    return queue
-
-
-def _add_watch(queue: int, path: str, mask: int) -> int:
-    watch = inotify_add_watch(queue, os.fsencode(path), mask)
-    if watch < 0 and os.access(path, os.R_OK):
-        raise _no_inotify()
-    return watch
-
-
-def _read(queue: int) -> Iterator[tuple[int, int, int, str]]:
-    with suppress(BlockingIOError):
-        data = os.read(queue, 1 << 21)  # room for all that the kernel will queue
-        offset = 0
-        while offset < len(data):
-            watch, mask, cookie, length = _EVENT.unpack_from(data, offset)
-            offset += _EVENT.size + length
-            yield watch, mask, cookie, os.fsdecode(data[offset - length : offset].rstrip(b"\0"))

@@ -15,11 +15,11 @@ import msgspec
 from ckptwrap import globs
 from ckptwrap.agents.journal import HEARTBEAT_SECONDS, Journal
 from ckptwrap.drivers.base import Driver, Exit, Job, Launch, Outcome, Saved, Snapshot, Verdict
+from ckptwrap.drivers.notices import Notices
 from ckptwrap.drivers.python import command
-from ckptwrap.drivers.python.notices import Notices
 from ckptwrap.drivers.python.peer import Peer
 from ckptwrap.drivers.python.shell import ShellEffects
-from ckptwrap.messages import SAVED, Refusal, StartOver, say
+from ckptwrap.messages import SAVED, StartOver, say
 
 _PROD_SECONDS = 0.25
 _REST_PER_SECOND_SPENT = 50  # so that looking for a safe point costs the script 2 % at most
@@ -191,7 +191,7 @@ class PythonDriver(Driver):
         is_due = saved and (not self.has_setup or meta.is_of(old))
         if is_due:
             if old.interpreter != interpreter:
-                raise self._mismatch(f"it is of {old.interpreter}, and this is {interpreter}")
+                raise self.mismatch(f"it is of {old.interpreter}, and this is {interpreter}")
             if self._lasting_obstacle or obstacle:
                 raise StartOver(self._lasting_obstacle or obstacle)
             if old.start != meta.start:
@@ -216,14 +216,6 @@ class PythonDriver(Driver):
         if not self._peer:
             self._peer, self._current, self._own_obstacle = peer, meta, obstacle
 
-    def _mismatch(self, difference: str) -> Exception:
-        if self.job.options.fresh:
-            return StartOver(difference, is_asked_for=True)
-        return Refusal(
-            f"the checkpoint cannot be resumed here: {difference}. Put that back as it was to "
-            "resume, or add --fresh to start over"
-        )
-
     def _hear(self, peer: Peer, kind: str, *details: object) -> Snapshot | None:
         match kind, details:
             case "fetch", (str(name),):
@@ -235,7 +227,7 @@ class PythonDriver(Driver):
                 self.startup_seconds = self._ready_at - self._launched
                 peer.answer("go")
             case "refused", (str(difference),):
-                raise self._mismatch(difference)
+                raise self.mismatch(difference)
             case "unloadable", (str(error),):
                 raise StartOver(f"the snapshot failed to load ({error})")
             case "wish", _:

@@ -1,0 +1,111 @@
+function values = ckpt_unpack(values, handles, models, folder, moved)
+%CKPT_UNPACK Part of ckptwrap: undoes CKPT_PACK.
+%   A handle is refilled in place where MODELS has one. MOVED mends paths, if it is not empty.
+unpacker = struct('folder', folder);
+unpacker.moved = moved;
+unpacker.handles = handles;
+unpacker.made = cell(size(handles));
+unpacker.is_made = false(size(handles));
+for index = 1:numel(values)
+  [values{index}, unpacker] = unpack(values{index}, models{index}, unpacker);
+end
+end
+
+function [value, unpacker] = unpack(value, model, unpacker)
+if isobject(value)
+  return
+elseif ischar(value) && ~isempty(unpacker.moved) && isrow(value) && strncmp(value, '/', 1)
+  value = unpacker.moved(value);
+elseif iscell(value)
+  [value, unpacker] = unpack_cells(value, model, unpacker);
+elseif isstruct(value) && ~isfield(value, 'ckpt_kind')
+  names = fieldnames(value);
+  models = {};
+  if isstruct(model) && isscalar(model) && isscalar(value)
+    models = cell(size(names));
+    for index = reshape(find(isfield(model, names)), 1, [])
+      models{index} = model.(names{index});
+    end
+  end
+  [cells, unpacker, changed] = unpack_cells(struct2cell(value), models, unpacker);
+  for index = changed
+    value(ceil(index / numel(names))).(names{mod(index - 1, numel(names)) + 1}) = cells{index};
+  end
+elseif isstruct(value)
+  switch value.ckpt_kind
+    case 'array'
+      value = read_array(value, unpacker.folder);
+    case 'handle'
+      [value, unpacker] = unpack_handle(value.number, model, unpacker);
+    otherwise
+      if ~isa(model, value.class)
+        error('ckptwrap:blocked', 'the set-up did not make the %s %s again', value.class, value.label);
+      end
+      value = model;
+  end
+end
+end
+
+function [cells, unpacker, changed] = unpack_cells(cells, models, unpacker)
+may_change = cellfun('isclass', cells, 'struct') | cellfun('isclass', cells, 'cell');
+if ~isempty(unpacker.moved)
+  may_change = may_change | strncmp(cells, '/', 1);
+end
+changed = reshape(find(may_change), 1, []);
+for index = changed
+  model = [];
+  if iscell(models) && index <= numel(models)
+    model = models{index};
+  end
+  [cells{index}, unpacker] = unpack(cells{index}, model, unpacker);
+end
+end
+
+function [object, unpacker] = unpack_handle(number, model, unpacker)
+if unpacker.is_made(number)
+  object = unpacker.made{number};
+  return
+end
+content = unpacker.handles{number};
+is_map = isfield(content, 'traits');
+is_taken = any(cellfun(@(each) ckpt_is_same_handle(each, model), unpacker.made(unpacker.is_made)));
+if strcmp(class(model), content.class) && ~is_taken ...
+    && (~is_map || isequal({model.KeyType, model.ValueType}, content.traits([2 4])))
+  object = model;
+elseif is_map
+  object = containers.Map(content.traits{:});
+else
+  object = feval(content.class);
+end
+unpacker.made{number} = object;
+unpacker.is_made(number) = true;
+[members, unpacker] = unpack_cells(content.members, {}, unpacker);
+if is_map
+  remove(object, keys(object));
+end
+for index = 1:numel(members)
+  if is_map
+    object(content.names{index}) = members{index};
+  else
+    object.(content.names{index}) = members{index};
+  end
+end
+unpacker.made{number} = object;
+end
+
+function value = read_array(tag, folder)
+parts = cell(size(tag.files));
+for index = 1:numel(parts)
+  file = fopen(fullfile(folder, tag.files{index}), 'r', 'ieee-le');
+  fseek(file, 8, 'bof');
+  fseek(file, fread(file, 1, 'uint16'), 'cof');
+  parts{index} = reshape(fread(file, Inf, ['*' strrep(tag.class, 'logical', 'uint8')]), tag.size);
+  fclose(file);
+end
+value = parts{1};
+if numel(parts) == 2
+  value = complex(parts{:});
+elseif strcmp(tag.class, 'logical')
+  value = logical(value);
+end
+end

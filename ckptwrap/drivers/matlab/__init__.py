@@ -1,0 +1,1 @@
+"""MATLAB and Octave scripts that use the ckpt_ helpers, compiled or not."""

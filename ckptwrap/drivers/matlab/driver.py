@@ -1,0 +1,220 @@
+"""Protects a script whose loops call the ckpt_ helpers, by answering their messages."""
+
+import math
+import os
+import random
+import shutil
+import time
+from contextlib import suppress
+
+import msgspec
+
+from ckptwrap.agents.journal import HEARTBEAT_SECONDS, Journal
+from ckptwrap.drivers import inotify
+from ckptwrap.drivers.base import (
+    Driver,
+    Exit,
+    Job,
+    Launch,
+    Outcome,
+    Running,
+    Saved,
+    Snapshot,
+    Verdict,
+)
+from ckptwrap.drivers.matlab import command, runtime, source
+from ckptwrap.drivers.matlab.openings import Openings
+from ckptwrap.drivers.matlab.records import Records
+from ckptwrap.drivers.notices import Notices
+from ckptwrap.messages import StartOver
+
+
+class Meta(msgspec.Struct):
+    interpreter: str = ""
+    seed: int = 0
+
+
+class MatlabDriver(Driver):
+    name = "matlab"
+    replays = True
+
+    def __init__(self, job: Job, kind: command.Kind) -> None:
+        super().__init__(job)
+        self._kind = kind
+        is_compiled = kind in ("compiled", "script")
+        self._source = source.Source() if is_compiled else source.read(job.argv[1:])
+        self.inputs = (
+            [runtime.application_behind(job.path)] if kind == "script" else self._source.files
+        )
+        self.unprotected_reason = self._source.obstacle
+        self._notices = Notices()
+
+    def prepare(self, saved: Saved | None) -> Launch:
+        self._meta = msgspec.convert(saved.meta, Meta) if saved else Meta()
+        self._meta.seed = self._meta.seed or random.randrange(1, 1 << 31)
+        self._folder = os.path.abspath(self.job.scratch)
+        self._records = Records(self._folder, saved)
+        self._is_replaying = bool(saved)
+        self._has_reported = self._is_wanted = self._is_evicting = self.is_holding = False
+        self._launched = time.monotonic()
+        self._ask_at, self._interval = math.inf, 0.0
+        self._obsolete: list[str] = []
+        self._openings: Openings | None = None
+        launch = command.launch(self.job, self._kind, self._folder, self._meta.seed)
+        os.mkdir(self._path("talk"))
+        self._queue = inotify.new_queue()
+        inotify.add_watch(self._queue, self._path("talk"), inotify.Inotify.IN_CLOSE_WRITE)
+        return launch
+
+    def attach(self, running: Running) -> None:
+        super().attach(running)
+        if not self.job.is_private:
+            self._openings = Openings(self.job, running.tree)
+
+    def close(self) -> None:
+        self._notices.tell()
+        os.close(self._queue)
+        if self._openings:
+            self._openings.close()
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._folder, name)
+
+    def wake_on(self) -> tuple[list[int], float]:
+        seconds = min(self._ask_at - time.monotonic(), HEARTBEAT_SECONDS)
+        return [self._queue, *([self._openings.queue] if self._openings else [])], seconds
+
+    def request_save(self, eviction_signal: int | None) -> None:
+        self._is_wanted, self._ask_at = True, 0.0
+        self._is_evicting |= bool(eviction_signal)
+        if eviction_signal and self.unprotected_reason:
+            self.running.tree.send(eviction_signal)
+        elif not eviction_signal and self._is_replaying:
+            self._ask_at = math.inf  # the interval is meant for work, not for the way back to it
+            self._interval = time.monotonic() - self._launched
+
+    def withdraw_request(self) -> None:
+        self._is_wanted, self._ask_at = False, math.inf
+        with suppress(FileNotFoundError):
+            os.unlink(self._path("request"))
+
+    def next_save_in(self) -> float:
+        return math.inf if self._is_evicting and self._is_replaying else 0.0
+
+    def obstacle(self) -> str:
+        if self._notices.has_obstacle or self._is_replaying or self.unprotected_reason:
+            return ""
+        if self._has_reported:
+            return "the script has not reached a ckpt_point since it was asked to save"
+        return "the program has not called ckpt_range or ckpt_resume, so it is unprotected so far"
+
+    def poll(self) -> Snapshot | None:
+        Journal(self.job.journal, os.curdir).beat()
+        if self._openings:
+            self._openings.follow()
+        if time.monotonic() >= self._ask_at:
+            self._ask_at = math.inf
+            if not self.unprotected_reason:
+                open(self._path("request"), "w").close()
+        self._notices.tell(if_lasting=True)
+        if not list(inotify.read(self._queue)):
+            return None
+        with open(self._path("talk/message"), errors="replace") as file:
+            kind, _, text = file.read().removesuffix("\nend\n").partition("\n")
+        return self._hear(kind, text)
+
+    def _reply(self, text: str = "") -> None:
+        with open(self._path("reply.new"), "wb") as file:
+            file.write(os.fsencode(text))
+        os.rename(self._path("reply.new"), self._path("reply"))
+        self.running.tree.thaw()
+
+    def _hear(self, kind: str, text: str) -> Snapshot | None:
+        if kind == "hello":
+            self._greet(text)
+            return None
+        if kind == "unloadable":
+            raise StartOver(f"the workspace could not be restored: {text}")
+        if kind in ("record", "save"):
+            number, done, count = text.split()
+            self._obsolete += self._records.accept(int(number))
+            if kind == "save" and self._is_wanted:
+                return self._snapshot(f"step {done}" + (f" of {count}" if count != "Inf" else ""))
+        elif kind == "jump":
+            self._jump(is_last=text == "0")
+        elif kind == "begin":
+            self._records.begin()
+        else:
+            self._notices.block(text)
+            if self._is_wanted:  # trying again at every step would halt the job
+                self.withdraw_request()
+                self._is_wanted, self._ask_at = (
+                    True,
+                    time.monotonic() + (0.2 if self._is_evicting else 5),
+                )
+        self._reply()
+        return None
+
+    def _greet(self, interpreter: str) -> None:
+        meta, facts = self._meta, self._source
+        if meta.interpreter not in ("", interpreter):
+            raise self.mismatch(f"it is of {meta.interpreter}, and this is {interpreter}")
+        meta.interpreter, self._has_reported = interpreter, True
+        if not self._is_replaying:
+            self.running.begin(False)
+        numbers = facts.several, facts.may_skip, facts.repeats_last, self.job.cpus
+        listed = " ".join(str(int(each)) for each in (*numbers, *self._records.numbers()))
+        self._reply(f"{os.getcwd()}\0{listed}")
+
+    def _jump(self, is_last: bool) -> None:
+        """What the script has written on its way here gives way to the saved files."""
+        if is_last:
+            self.running.begin(True)
+        else:
+            self.running.preview()
+        if self._openings:
+            self._openings.rearm()
+        if is_last:
+            self._is_replaying = False
+            self.startup_seconds = time.monotonic() - self._launched
+            if self._is_wanted and not self._is_evicting:
+                self._ask_at = time.monotonic() + self._interval
+
+    def _snapshot(self, progress: str) -> Snapshot:
+        self._notices.clear()
+        self.withdraw_request()
+        if self._openings:
+            self._openings.look()
+        self.is_holding = True
+        return Snapshot(
+            progress=progress,
+            meta=msgspec.to_builtins(self._meta),
+            buffers=self._records.buffers(),
+            sources=list(self._openings.read) if self._openings else [],
+            deferred=True,
+            answers=True,
+        )
+
+    def files_are_copied(self) -> None:
+        if not self._is_evicting:
+            self._send_on()
+
+    def _send_on(self) -> None:
+        if self.is_holding:
+            self.is_holding = False
+            self._reply()
+
+    def release(self) -> None:
+        self._send_on()
+        if self._openings:
+            self._openings.follow()
+        self.running.tree.thaw()
+        while self._obsolete:
+            shutil.rmtree(self._obsolete.pop(), ignore_errors=True)
+
+    def conclude(self, ended: Exit) -> Outcome:
+        if ended.status == 0 and not ended.maybe_signalled:
+            if self._is_replaying:
+                raise StartOver("the script ended without coming back to its saved loop")
+            return Outcome(Verdict.FINISHED)
+        return Outcome(Verdict.INTERRUPTED if ended.evicting else Verdict.FAILED)
