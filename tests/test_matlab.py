@@ -113,9 +113,10 @@ def test_an_eviction_at_each_step_gives_the_plain_result(folder, name, moves):
         status = job.evict_at(ticks)
         if len(job.stdout.splitlines()) < ticks:
             break
-        assert status in (85, 143), job.stderr  # no point follows the last few ticks
-        resumes += status == 85
-        (job.move() if moves else job).finish()
+        assert status in (85, 0), job.stderr  # no point follows the last few ticks
+        if status == 85:
+            resumes += 1
+            (job.move() if moves else job).finish()
         assert results(job.folder) == expected, f"evicted at tick {ticks}"
     assert resumes >= 4 and "starting over" not in job.stderr, job.stderr
 
@@ -188,7 +189,7 @@ def test_a_script_that_cannot_be_protected_says_so_and_runs(folder, source, mess
 def test_what_cannot_be_saved_is_named_and_no_checkpoint_is_taken(folder):
     write(folder, {"Safe.m": "classdef Safe\n properties (Access = private)\n x = 1;\n end\nend\n"})
     job = paced(folder, "s.box = Safe();\nfor k = ckpt_range(1:4), tick(k); ckpt_point(k); end")
-    assert job.evict_at(1) == 143
+    assert job.evict_at(1) == 0
     assert "the variable s.box is a Safe" in job.stderr and job.status()["checkpoints"] == 0
 
 

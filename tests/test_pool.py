@@ -180,7 +180,8 @@ def test_the_python_example_survives_vacates_and_a_killed_starter(pool, home, tm
 def test_the_matlab_example_survives_vacates_with_octave_brought_along(pool, home, tmp_path):
     (tmp_path / "inputs").mkdir()
     for folder in (home, tmp_path / "inputs"):
-        shutil.copy(EXAMPLES / "matlab/diffusion.m", folder)
+        script = (EXAMPLES / "matlab/diffusion.m").read_text()
+        (folder / "diffusion.m").write_text(script.replace("steps = 3000", "steps = 12000"))
     expected = octave_jobs.plain_results(tmp_path / "inputs", ["octave-cli", "diffusion.m"])
     shutil.copy(EXAMPLES / "matlab/octave.sub", home / "job.sub")
     env = octave_jobs.environment()

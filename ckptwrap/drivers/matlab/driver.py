@@ -213,7 +213,8 @@ class MatlabDriver(Driver):
             shutil.rmtree(self._obsolete.pop(), ignore_errors=True)
 
     def conclude(self, ended: Exit) -> Outcome:
-        if ended.status == 0 and not ended.maybe_signalled:
+        # Octave exits 1 on a signal. What MATLAB does is not documented.
+        if ended.status == 0 and (self._kind == "octave" or not ended.maybe_signalled):
             if self._is_replaying:
                 raise StartOver("the script ended without coming back to its saved loop")
             return Outcome(Verdict.FINISHED)

@@ -37,7 +37,8 @@ def _index(folders: Iterable[str]) -> dict[str, list[str]]:
                     path
                 )
             elif entry.name[0] != "." and entry.is_dir() and len(pending) < _MOST_FOLDERS:
-                pending += [path] if path not in pending else []
+                is_octaves = path.endswith("share/octave")  # which may travel with the job
+                pending += [] if is_octaves or path in pending else [path]
     return found
 
 

@@ -184,7 +184,7 @@ def _vectorized(_: Pickler, function: Any) -> Reduction:
     return object.__new__, (type(function),), {**vars(function), "_ufunc": {}}
 
 
-@reduces("_contextvars.Token")
+@reduces("_contextvars.Token", "builtins.Token")
 def _token(_: Pickler, token: Any) -> Reduction:
     """What `with numpy.errstate` or `with numpy.printoptions` will go back to."""
     if token.var.name == "format_options":
