@@ -19,11 +19,11 @@ if ~ckpt_resuming()
 end
 lost = 0;
 for k = ckpt_range(1:10000)
+  if exist('resumed', 'file'), lost = numel(fields.f4); break; end
   pause(0.03);
   started = tic;
   ckpt_point(k);
   if toc(started) > 0.1, lost = toc(started); break; end
-  if exist('resumed', 'file'), lost = numel(fields.f4); break; end
 end
 printf("%.9g\\n", lost); fflush(stdout);
 while ~exist('resumed', 'file'), pause(0.05); end
@@ -62,6 +62,7 @@ def checkpoint():
 
 
 def saving():
+    # It takes most of a minute, so it is timed once.
     slow = timed("save('-v7', 'peer.mat', 'fields')", WORKSPACE)
     fast, own = medians(
         3, lambda: timed("save('-v6', 'peer.mat', 'fields')", WORKSPACE), checkpoint

@@ -4,11 +4,11 @@ function result = ckpt_loops(action, frames, given)
 %   and workspace. A resume runs the script again, and jumps to its record at
 %   each loop that has one, so any set of records gives the right result.
 persistent job loop
+result = false;
 if isempty(job)
   mlock;  % or "clear all" would forget the job
   job = ckpt_job();
 end
-result = false;
 if ~job.active
   return
 end
@@ -24,12 +24,15 @@ switch action
       end
     end
     done = loop.done + 1;
-    if loop.plain && done < loop.count - 1 && ~isempty(given) ...
-        && isnumeric(given{1}) && isscalar(given{1}) && given{1} == loop.values(done)
+    if loop.plain && done < loop.count - 1 && ~isempty(given) && isnumeric(given{1}) ...
+        && isscalar(given{1}) && given{1} == loop.values(done)
       loop.done = done;
       if toc(job.looked) < 0.02
         return
       end
+    elseif loop.count == Inf && toc(job.looked) < 0.02
+      loop.done = done;
+      return
     else
       [job, loop] = advance(job, loop, given);
     end
@@ -86,10 +89,8 @@ function site = site_of(frames)
 if isempty(frames)
   site = '';
 else
-  site = sprintf('%d %s %d', numel(frames), frames(1).name, frames(1).line);
-  if isfield(frames, 'column')
-    site = sprintf('%s %d', site, frames(1).column);
-  end
+  parts = struct2cell(frames(1));  % the file, the name, the line, and in Octave the column
+  site = sprintf('%d %s %d %d', numel(frames), parts{2:end});
 end
 end
 

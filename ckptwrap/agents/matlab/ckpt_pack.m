@@ -127,15 +127,18 @@ header = sprintf('{''descr'': ''<%s'', ''fortran_order'': True, ''shape'': (%s),
                  code, sprintf('%d, ', size(value)));
 header = [header blanks(63 - mod(numel(header) + 10, 64)) char(10)];
 name = [label '.npy'];
-file = fopen(fullfile(folder, name), 'w', 'ieee-le');
+file = fopen(fullfile(folder, name), 'W', 'ieee-le');
 fwrite(file, [147 double('NUMPY') 1 0], 'uint8');
 fwrite(file, numel(header), 'uint16');
 fwrite(file, header, 'uint8');
 written = 0;
-for start = 1:2^22:numel(value)  % in pieces, as fwrite may copy what it is given
-  written = written + fwrite(file, value(start:min(start + 2^22 - 1, end)), precision);
+wanted = 0;
+for start = 1:2^17:numel(value)  % bytes are written fastest, in pieces that fit the cache
+  bytes = typecast(cast(value(start:min(start + 2^17 - 1, end)), precision), 'uint8');
+  wanted = wanted + numel(bytes);
+  written = written + fwrite(file, bytes, 'uint8');
 end
-if fclose(file) ~= 0 || written ~= numel(value)
+if fclose(file) ~= 0 || written ~= wanted
   error('ckptwrap:blocked', '%s could not be written. Is the disk full?', label);
 end
 end

@@ -127,6 +127,12 @@ class MatlabDriver(Driver):
         with open(self._path("reply.new"), "wb") as file:
             file.write(os.fsencode(text))
         os.rename(self._path("reply.new"), self._path("reply"))
+        self._wake()
+
+    def _wake(self) -> None:
+        """Our own reading of the job's folder stops the program too."""
+        if self._openings:
+            self._openings.follow()
         self.running.tree.thaw()
 
     def _hear(self, kind: str, text: str) -> Snapshot | None:
@@ -206,9 +212,7 @@ class MatlabDriver(Driver):
 
     def release(self) -> None:
         self._send_on()
-        if self._openings:
-            self._openings.follow()
-        self.running.tree.thaw()
+        self._wake()
         while self._obsolete:
             shutil.rmtree(self._obsolete.pop(), ignore_errors=True)
 
