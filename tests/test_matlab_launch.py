@@ -106,3 +106,11 @@ def test_an_error_under_r_ends_the_job_and_threads_keep_within_the_slot(folder):
     assert job.run(env=job.env | {"SLURM_CPUS_PER_TASK": "1"}) == 1
     assert "it broke" in job.stderr and "-singleCompThread" in job.stderr
     assert job.stdout.split()[0] == "1"
+
+
+def test_a_shell_script_is_protected_when_the_driver_is_named(folder):
+    write(folder, {"go.sh": "#!/bin/sh\nexec octave-cli main.m\n"})
+    job = paced(folder, LOOP, "--driver", "matlab", command=("./go.sh",))
+    assert job.evict_at(2) == 85, job.stderr
+    job.move().finish()
+    assert (job / "out").read_text().split() == list("12345")

@@ -116,6 +116,11 @@ class Driver:
     def __init__(self, job: Job) -> None:
         self.job = job
 
+    @property
+    def runs_from_top(self) -> bool:
+        """Whether a resume needs the job's files cleared away before the launch."""
+        return self.has_setup or self.replays
+
     def check_first_start(self) -> None:
         """Raise Refusal if the job must not start from the folder as it is."""
 

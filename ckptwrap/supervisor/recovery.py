@@ -118,7 +118,7 @@ class Recovery:
             self._workspace.claimed = claims.names()
             claims.roll_back(spare={entry.name for entry in step.files})
             self.put_back(step, spare)
-        elif self._context.driver.has_setup or self._context.driver.replays:
+        elif self._context.driver.runs_from_top:
             claims.roll_back(spare=claims.grown)
             self.put_back(replace(_unstarted(step), stdout_bytes=step.stdout_bytes), spare)
         self._stdout_at_launch = self._context.stdout_bytes()

@@ -97,7 +97,7 @@ class Supervisor:
             return self._leave(time.time())
 
         self._announce()
-        if self._is_restored or self._driver.has_setup or self._driver.replays:
+        if self._is_restored or self._driver.runs_from_top:
             context.claims.break_seal()
         shutil.rmtree(context.scratch, ignore_errors=True)
         try:
@@ -176,7 +176,7 @@ class Supervisor:
         self._is_restored = True
 
     def _end_in_failure(self, how: Literal["restart", "failed"] = "failed") -> None:
-        if (self._driver.has_setup or self._driver.replays) and not self._is_restored:
+        if self._driver.runs_from_top and not self._is_restored:
             self._restore()  # the results so far were cleared away for the set-up
         self._saver.record_ending(how, time.time())
 

@@ -12,7 +12,7 @@ from ckptwrap.drivers.base import Job, Launch
 from ckptwrap.drivers.matlab import runtime
 from ckptwrap.messages import NOT_FOUND, Refusal
 
-Kind = Literal["matlab", "octave", "compiled", "script"]
+Kind = Literal["matlab", "octave", "compiled", "script", "other"]
 
 HELPERS = os.path.join(os.path.dirname(agents.__file__), "matlab")
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -48,7 +48,7 @@ def recognise(job: Job) -> Kind | None:
         return "script"
     if runtime.launcher_libraries(job.path):
         return "compiled"
-    return "matlab" if job.options.driver == "matlab" else None
+    return "other" if job.options.driver == "matlab" else None
 
 
 def launch(job: Job, kind: Kind, folder: str, seed: int) -> Launch:

@@ -41,8 +41,8 @@ class MatlabDriver(Driver):
     def __init__(self, job: Job, kind: command.Kind) -> None:
         super().__init__(job)
         self._kind = kind
-        is_compiled = kind in ("compiled", "script")
-        self._source = source.Source() if is_compiled else source.read(job.argv[1:])
+        has_source = kind in ("matlab", "octave")
+        self._source = source.read(job.argv[1:]) if has_source else source.Source()
         self.inputs = (
             [runtime.application_behind(job.path)] if kind == "script" else self._source.files
         )
