@@ -16,7 +16,7 @@ ENVIRONMENTS = {
     **{f"python-3.{minor}": [f"python 3.{minor}.* *cpython*", "numpy"] for minor in range(9, 13)},
     "python-3.13": ["python 3.13.* *cp313", "numpy"],
     "python-alone": ["python 3.13.* *cp313"],
-    "octave": ["octave"],
+    "octave": ["octave 10.*"],
     "science": [
         *("python 3.12.*", "pytorch * cpu_generic*", "lightning", "transformers", "accelerate"),
         *("scipy", "pandas", "scikit-learn", "matplotlib-base", "tqdm", "numba", "h5py", "mpmath"),

@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import CKPTWRAP, EXAMPLES, Job, ckptwrap, size
+from harness import CKPTWRAP, EXAMPLES, TOP, Job, ckptwrap, size
 from octave_jobs import environment, paced, plain_results
 from python_jobs import results, write
 
@@ -82,8 +82,39 @@ SCRIPTS = {
         end
         dlmwrite('out', [first, cell2mat(values(seen)), twin.place], 'precision', 17);
     """,
+    "cases that are skipped if their result exists": """
+        for c = 1:3
+          name = sprintf('r%d', c);
+          if exist(name, 'file'), continue; end
+          dlmwrite(name, solve(c));
+        end
+    """,
+    "a file read to its end, a diary, and a path in a function": """
+        here = pwd(); named = @(n) fullfile(here, sprintf('line%d', n)); n = 0;
+        for k = ckpt_range(1:2), tick(k); ckpt_point(k); end
+        k = k + 1; notes = fopen('input'); diary('diary');
+        ckpt_resume();
+        while ~feof(notes)
+          n = n + 1; dlmwrite(named(n), [k double(fgetl(notes))]); tick(n);
+          ckpt_point();
+        end
+        diary('off');
+    """,
 }
 HELPERS = {
+    "solve.m": """
+        function x = solve(c)
+          x = 0;
+          for i = ckpt_range(1:2)
+            step = @(y) gamma(y) + c * i; x = step(x); tick(x);
+            ckpt_point(i);
+          end
+          for j = ckpt_range(1:2), x = step(x); tick(x); ckpt_point(j); end
+        end
+        function y = gamma(x)
+          y = 2 * x;
+        end
+    """,
     "input": "one\ntwo\nthree\n",
     "Walker.m": "classdef Walker < handle\n properties\n place = 0;\n end\nend\n",
     "visit.m": """
@@ -176,6 +207,7 @@ def test_a_variable_over_2_gb_is_saved(folder):
             "unprotected, so an eviction starts it over: the script has no",
         ),
         ("for k = ckpt_range(1:3), ckpt_point(k); end; parfor n = 1:2, end", "has a parfor"),
+        ("for k = ckpt_range(1:3), ckpt_point(k); x = k; end", "has code after a ckpt_point"),
         ("for k = ckpt_range(1:3), count(); ckpt_point(k); end", "count.m has a persistent"),
     ],
 )
@@ -230,3 +262,13 @@ def test_the_self_test_passes(folder):
     command = [EXAMPLES / "matlab/self-test", "octave-cli", "--eval"]
     env = environment() | {"CKPTWRAP": CKPTWRAP}
     assert "PASSED" in subprocess.check_output(command, env=env, text=True)
+
+
+def test_a_checkpoint_of_the_first_release_still_resumes(folder):
+    released = TOP / "tests/data/octave-1"
+    job = paced(folder, (released / "main.m").read_text(), "--checkpoint", "job.ckpt")
+    expected = plain_results(folder, job.command)
+    (folder / "job.ckpt").write_bytes((released / "job.checkpoint").read_bytes())
+    (folder / "job.ckpt").chmod(0o600)
+    job.finish()
+    assert job.stdout.split() == ["3", "4"] and results(folder) == expected

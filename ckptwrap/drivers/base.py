@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -39,7 +39,8 @@ class Running(NamedTuple):
     out_of_time: Callable[[], bool]
     # For a driver with an agent: the protected program starts now, resumed or afresh.
     begin: Callable[[bool], None]
-    preview: Callable[[], None]  # restores the saved files before that, and removes none
+    # Before that: restores some saved files, and returns those of the names that may be changed.
+    preview: Callable[[Collection[str]], set[str]]
 
 
 class Buffer(NamedTuple):

@@ -130,10 +130,9 @@ class Recovery:
         left = context.claims.grown
         if not has_setup:
             context.claims.roll_back(spare={entry.name for entry in step.files})
+        context.claims.claim_saved(self._store, step)
         if has_setup:
-            self.preview(step)
-        else:
-            context.claims.claim_saved(self._store, step)
+            restore(self._store, (entry for entry in step.files if entry.name not in left))
         for name in reversed(step.removed):
             remove(name)
         if not has_setup:
@@ -142,11 +141,14 @@ class Recovery:
         elif self._stdout_at_launch is not None and self._is_same_sandbox_job(step):
             self._cut_stdout(self._stdout_at_launch)
 
-    def preview(self, step: Step) -> None:
-        """A replay may need files that a stretch which it skips had written."""
+    def preview(self, step: Step, names: Collection[str]) -> set[str]:
+        """Restores those of the saved files, and removes none. A neighbour's lines are spared."""
         claims = self._context.claims
-        claims.claim_saved(self._store, step)
-        restore(self._store, (entry for entry in step.files if entry.name not in claims.grown))
+        own = set(names) - claims.grown
+        entries = [entry for entry in step.files if entry.name in own]
+        claims.claim_saved(self._store, replace(step, files=entries, removed=[]))
+        restore(self._store, entries)
+        return own
 
     def _cut_stdout(self, length: int) -> None:
         if (self._context.stdout_bytes() or 0) > length:

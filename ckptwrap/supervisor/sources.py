@@ -11,7 +11,9 @@ from ckptwrap.supervisor.context import Context
 
 _MOST_HASHED_BYTES = 1 << 30  # a larger file is known by its size
 _MOST_STRAYS = 20
-_NOT_SEEN = "but not through Python, so it is not saved. If it is the job's, name it with --output"
+_NOT_SEEN = (
+    "but not by the script itself, so it is not saved. If it is the job's, name it with --output"
+)
 
 
 class Sources:

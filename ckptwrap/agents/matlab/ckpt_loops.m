@@ -51,10 +51,11 @@ switch action
   case 'statement'
     job.variables = frames(~strcmp({frames.name}, 'ans'));
     assignin('base', 'ckpt_in_base', true);
-    result = ['ckpt_loops(''values'', {' strjoin({job.variables.name}, ', ') '}, ' ...
-              'exist(''ckpt_in_base'', ''var''));'];
+    % The function that evaluates text sees the subfunctions of the loop's file.
+    result = ['if ckpt_loops(''values'', {' strjoin({job.variables.name}, ', ') '}, ' ...
+              '{exist(''ckpt_in_base'', ''var''), @(ckpt_text) eval(ckpt_text)}), end'];
   case 'values'
-    job.is_base = given;
+    [job.is_base, job.evaluate] = given{:};
     evalin('base', 'clear(''ckpt_in_base'');');
     if job.jumps
       [job, loop] = ckpt_record('load', job, loop, frames);
@@ -159,8 +160,9 @@ if isempty(owner)
       owner = free(1);
     end
     open{free(end)}.point = job.last_unknown.site;
-  elseif isempty(free) && exist(job.request, 'file')
-    ckpt_tell(job, 'blocked', 'a ckpt_point has no ckpt_range or ckpt_resume of its own');
+  elseif exist(job.request, 'file') && (isempty(free) || job.entries > 20)
+    ckpt_tell(job, 'blocked', ['it is unclear which loop a ckpt_point ends. Each needs its own ' ...
+                               'ckpt_range or ckpt_resume, and must be reached']);
   end
   if isempty(owner)
     for index = free

@@ -31,9 +31,8 @@ elseif isstruct(value)
     value(ceil(index / numel(names))).(names{mod(index - 1, numel(names)) + 1}) = cells{index};
   end
 elseif isa(value, 'function_handle')
-  facts = functions(value);
-  if packer.is_octave && (holds_object(facts) || strcmp(facts.type, 'nested'))
-    refuse(label, 'function that holds an object, or is nested');
+  if packer.is_octave
+    [value, packer] = pack_function(value, label, packer);
   end
 elseif numel(value) >= least && is_dense(value, packer.is_octave)
   [value, packer] = write_array(value, label, packer);
@@ -51,14 +50,18 @@ live = isa(value, 'matlab.graphics.Graphics') || strncmp(class(value), 'parallel
        || (packer.has_callers && isa(value, 'handle'));
 end
 
-function found = holds_object(value)
-if isa(value, 'function_handle')
-  value = functions(value);
+function [tag, packer] = pack_function(handle, label, packer)
+% Octave's load would forget which subfunctions it sees, so it is made again from its text.
+facts = functions(handle);
+if strcmp(facts.type, 'nested')
+  refuse(label, 'nested function');
 end
-if isstruct(value)
-  value = struct2cell(value);
+captured = struct();
+if isfield(facts, 'workspace') && ~isempty(facts.workspace)
+  captured = facts.workspace{1};
 end
-found = isobject(value) || (iscell(value) && any(cellfun(@holds_object, value(:))));
+tag = struct('ckpt_kind', 'function', 'text', func2str(handle), 'label', label);
+[tag.captured, packer] = pack(captured, label, 8192, packer);
 end
 
 function [cells, packer, changed] = pack_cells(cells, label_of, packer)

@@ -3,6 +3,6 @@ function ckpt_point(varargin)
 %   It stands last in the body of a loop. In a CKPT_RANGE loop, give it the
 %   loop's variable.
 if ckpt_loops('point', dbstack(1), varargin)
-  evalin('caller', ckpt_loops('statement', evalin('caller', 'whos')));
+  evalin('caller', ckpt_loops('statement', evalin('caller', 'whos()')));
 end
 end

@@ -8,7 +8,7 @@ function values = ckpt_range(values)
 %   When the job resumes, this restores the workspace. Without ckptwrap it
 %   returns its argument.
 if ckpt_loops('enter', dbstack(1), {values})
-  evalin('caller', ckpt_loops('statement', evalin('caller', 'whos')));
+  evalin('caller', ckpt_loops('statement', evalin('caller', 'whos()')));
   evalin('caller', ckpt_loops('restoring'));
   values = ckpt_loops('remaining');
 end

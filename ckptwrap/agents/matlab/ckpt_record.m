@@ -27,6 +27,14 @@ if ~isempty(get(0, 'Children'))
   error('ckptwrap:blocked', 'a figure is open. Close it before ckpt_point, or plot after the loop');
 end
 staging = fullfile(job.folder, 'new');
+record.diary = stop_diary(job);
+diary_file = record.diary;
+resumes_diary = onCleanup(@() start_diary(diary_file));  %#ok<NASGU>
+if job.is_octave
+  record.format = cell(1, 2);
+  [record.format{:}] = format();
+  record.precision = output_precision();
+end
 ckpt_tell(job, 'begin', '');
 
 record.site = strip_folder(loop.site);
@@ -44,7 +52,7 @@ record.is_global = [job.variables.global];
 record.globals = who('global');
 record.base = cell(1, 0);
 if ~job.is_base  % the variables of the script that called the loop's function
-  variables = evalin('base', 'whos');
+  variables = evalin('base', 'whos()');
   record.base = reshape(setdiff({variables(~[variables.global]).name}, {'ans'}), 1, []);
 end
 held = [values, cellfun(@global_value, record.globals(:)', 'UniformOutput', false), ...
@@ -75,9 +83,29 @@ if job.is_octave
   fflush(stdout);
 end
 kinds = {'record', 'save'};
-job.cost = toc(started);
 ckpt_tell(job, kinds{1 + job.requested}, sprintf('%d %d %g', loop.entry, loop.done, loop.count));
+job.cost = toc(started);
 job.recorded = tic;
+end
+
+function file = stop_diary(job)
+% That flushes it. The name is empty if there is none.
+if job.is_octave
+  [is_on, file] = diary();
+else
+  [is_on, file] = deal(strcmp(get(0, 'Diary'), 'on'), get(0, 'DiaryFile'));
+end
+if is_on
+  diary('off');
+else
+  file = '';
+end
+end
+
+function start_diary(file)
+if ~isempty(file)
+  diary(file);
+end
 end
 
 function site = strip_folder(site)
@@ -116,25 +144,28 @@ ids = sort(ids(:)');
 end
 
 function files = open_files(job)
-files = cell(0, 4);
+files = cell(0, 5);
 for id = open_ids(job)
+  at_end = feof(id);
   if job.is_octave
-    [~, mode, format] = fopen(id);
+    [~, mode, order] = fopen(id);
     fflush(id);
     name = readlink(sprintf('/proc/self/fd/%d', id));
-    traits = {mode, format};
+    traits = {mode, order};
   else
-    [name, mode, format, encoding] = fopen(id);
-    fseek(id, 0, 'cof');  % which flushes it
+    [name, mode, order, encoding] = fopen(id);
+    if ~strcmp(mode(mode ~= 'b' & mode ~= 't'), 'r')
+      fseek(id, 0, 'cof');  % which flushes it
+    end
     if name(1) ~= '/'
       name = fullfile(pwd(), name);
     end
-    traits = {mode, format, encoding};
+    traits = {mode, order, encoding};
   end
   if ~isfile(name) || any(mode == 'z')
     error('ckptwrap:blocked', 'file %d (%s) could not be opened again. Close it first', id, name);
   end
-  files(end + 1, :) = {id, name, ftell(id), traits};  %#ok<AGROW>
+  files(end + 1, :) = {id, name, ftell(id), traits, at_end};  %#ok<AGROW>
 end
 end
 
@@ -142,7 +173,7 @@ function reopen(files, moved)
 % An identifier is the lowest that is free, so the gaps are filled for a moment.
 fillers = [];
 for index = 1:size(files, 1)
-  [wanted, name, position, traits] = files{index, :};
+  [wanted, name, position, traits, at_end] = files{index, :};
   if any(lower(traits{1}(1)) == 'w')
     traits{1} = ['r+' traits{1}(traits{1} == 't')];
   end
@@ -155,6 +186,9 @@ for index = 1:size(files, 1)
     error('ckptwrap:blocked', '%s cannot be opened again as file %d', name, wanted);
   end
   fseek(id, position, 'bof');
+  if at_end
+    fread(id, 1);  % only a read that fails makes feof true
+  end
 end
 arrayfun(@fclose, fillers);
 end
@@ -172,9 +206,15 @@ moved = @(text) regexprep(text, ['^' regexptranslate('escape', record.root) '(?=
                           regexprep(job.root, '[\\$]', '\\$0'));
 job.pending = job.pending(job.pending > loop.entry);
 fclose('all');
-ckpt_tell(job, 'jump', sprintf('%d', numel(job.pending)));
+stop_diary(job);
+ckpt_tell(job, 'jump', sprintf('%d', loop.entry));
 cd(moved(record.folder));
 reopen(record.files, moved);
+start_diary(moved(record.diary));
+if job.is_octave
+  format(record.format{:});
+  output_precision(record.precision);
+end
 
 % What the set-up has made again is the model for handles, which callers may share.
 names = {job.variables.name};
@@ -182,11 +222,17 @@ models = cell(size(record.held));
 [is_there, where] = ismember(record.names, names);
 models(is_there) = current(where(is_there));
 clear('current');
+count = numel(record.names);
+for index = 1:numel(record.globals)
+  models{count + index} = global_value(record.globals{index});
+end
+for index = reshape(find(ismember(record.base, evalin('base', 'who()'))), 1, [])
+  models{count + numel(record.globals) + index} = evalin('base', record.base{index});
+end
 if strcmp(job.root, record.root)
   moved = [];
 end
-held = ckpt_unpack(record.held, record.handles, models, folder, moved);
-count = numel(record.names);
+held = ckpt_unpack(record.held, record.handles, models, folder, moved, job.evaluate);
 for index = 1:numel(record.globals)
   global_value(record.globals{index}, held{count + index});
 end

@@ -9,7 +9,7 @@ function resumed = ckpt_resume()
 %   When the job resumes, this restores the workspace and returns true.
 was_restored = false;
 if ckpt_loops('enter', dbstack(1), {})
-  evalin('caller', ckpt_loops('statement', evalin('caller', 'whos')));
+  evalin('caller', ckpt_loops('statement', evalin('caller', 'whos()')));
   statement = ckpt_loops('restoring');
   evalin('caller', statement);
   was_restored = ~isempty(statement);

@@ -1,8 +1,9 @@
-function values = ckpt_unpack(values, handles, models, folder, moved)
+function values = ckpt_unpack(values, handles, models, folder, moved, evaluate)
 %CKPT_UNPACK Part of ckptwrap: undoes CKPT_PACK.
 %   A handle is refilled in place where MODELS has one. MOVED mends paths, if it is not empty.
 unpacker = struct('folder', folder);
 unpacker.moved = moved;
+unpacker.evaluate = evaluate;
 unpacker.handles = handles;
 unpacker.made = cell(size(handles));
 unpacker.is_made = false(size(handles));
@@ -37,6 +38,8 @@ elseif isstruct(value)
       value = read_array(value, unpacker.folder);
     case 'handle'
       [value, unpacker] = unpack_handle(value.number, model, unpacker);
+    case 'function'
+      [value, unpacker] = unpack_function(value, model, unpacker);
     otherwise
       if ~isa(model, value.class)
         error('ckptwrap:blocked', 'the set-up did not make the %s %s again', value.class, value.label);
@@ -49,7 +52,8 @@ end
 function [cells, unpacker, changed] = unpack_cells(cells, models, unpacker)
 may_change = cellfun('isclass', cells, 'struct') | cellfun('isclass', cells, 'cell');
 if ~isempty(unpacker.moved)
-  may_change = may_change | strncmp(cells, '/', 1);
+  is_text = cellfun('isclass', cells, 'char') & cellfun('size', cells, 1) == 1;
+  may_change(is_text) = strncmp(cells(is_text), '/', 1);
 end
 changed = reshape(find(may_change), 1, []);
 for index = changed
@@ -79,7 +83,14 @@ else
 end
 unpacker.made{number} = object;
 unpacker.is_made(number) = true;
-[members, unpacker] = unpack_cells(content.members, {}, unpacker);
+if is_map
+  models = cell(size(content.names));
+  is_there = isKey(object, content.names);
+  models(is_there) = values(object, content.names(is_there));
+else
+  models = cellfun(@(name) object.(name), content.names, 'UniformOutput', false);
+end
+[members, unpacker] = unpack_cells(content.members, models, unpacker);
 if is_map
   remove(object, keys(object));
 end
@@ -91,6 +102,34 @@ for index = 1:numel(members)
   end
 end
 unpacker.made{number} = object;
+end
+
+function [handle, unpacker] = unpack_function(tag, model, unpacker)
+is_alike = isa(model, 'function_handle') && strcmp(func2str(model), tag.text);
+models = struct();
+if is_alike && isfield(functions(model), 'workspace')
+  facts = functions(model);
+  models = facts.workspace{1};
+end
+[captured, unpacker] = unpack(tag.captured, models, unpacker);
+if is_alike && isequaln(captured, models)
+  handle = model;
+  return
+end
+text = regexprep(tag.text, '^(?!@)', '@');
+names = fieldnames(captured);
+parameters = regexp(strjoin(regexp(text, '@\([^)]*\)', 'match'), ' '), '\w+', 'match');
+code = regexprep(text, '(?<![\w)\]}.''])''[^'']*''|"[^"]*"', '');
+called = setdiff(regexp(code, '(?<![\w.])[A-Za-z]\w*', 'match'), [names' parameters {'end'}]);
+for name = reshape(called, 1, [])
+  facts = functions(unpacker.evaluate(['@' name{1}]));
+  if ~exist(name{1}) && strcmp(facts.type, 'simple')  %#ok<EXIST>
+    error('ckptwrap:blocked', '%s calls %s, which the loop''s file cannot see', tag.label, name{1});
+  end
+end
+maker = unpacker.evaluate(['@(' strjoin(names', ', ') ') ' text]);
+parts = struct2cell(captured);
+handle = maker(parts{:});
 end
 
 function value = read_array(tag, folder)

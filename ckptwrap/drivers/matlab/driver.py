@@ -22,7 +22,7 @@ from ckptwrap.drivers.base import (
     Snapshot,
     Verdict,
 )
-from ckptwrap.drivers.matlab import command, runtime, source
+from ckptwrap.drivers.matlab import command, runtime, source, views
 from ckptwrap.drivers.matlab.openings import Openings
 from ckptwrap.drivers.matlab.records import Records
 from ckptwrap.drivers.notices import Notices
@@ -143,11 +143,12 @@ class MatlabDriver(Driver):
             raise StartOver(f"the workspace could not be restored: {text}")
         if kind in ("record", "save"):
             number, done, count = text.split()
+            views.write(self._path("new"), self._own_files())
             self._obsolete += self._records.accept(int(number))
             if kind == "save" and self._is_wanted:
                 return self._snapshot(f"step {done}" + (f" of {count}" if count != "Inf" else ""))
         elif kind == "jump":
-            self._jump(is_last=text == "0")
+            self._jump(int(text))
         elif kind == "begin":
             self._records.begin()
         else:
@@ -172,12 +173,17 @@ class MatlabDriver(Driver):
         listed = " ".join(str(int(each)) for each in (*numbers, *self._records.numbers()))
         self._reply(f"{os.getcwd()}\0{listed}")
 
-    def _jump(self, is_last: bool) -> None:
+    def _own_files(self) -> set[str]:
+        return {*self.running.job_files(), *(self._openings.claimed if self._openings else ())}
+
+    def _jump(self, number: int) -> None:
         """What the script has written on its way here gives way to the saved files."""
+        is_last = number == self._records.numbers()[-1]
         if is_last:
             self.running.begin(True)
         else:
-            self.running.preview()
+            journal = Journal(self.job.journal, os.getcwd())
+            views.show(self._path(f"records/{number}"), self.running, journal)
         if self._openings:
             self._openings.rearm()
         if is_last:

@@ -27,7 +27,7 @@ class Openings:
         self.queue = inotify.new_queue()
         self._folders: dict[int, str] = {}
         self._created: set[str] = set()
-        self._claimed: dict[str, bool] = {}  # and whether it has only been appended to
+        self.claimed: dict[str, bool] = {}  # and whether it has only been appended to
         self.read: dict[str, str] = {}  # each input, and the name of its copy if it has one
         self._copied_bytes = 0
         self._streams = {inode(f"/proc/self/fd/{number}") for number in (0, 1, 2)}
@@ -36,10 +36,10 @@ class Openings:
 
     def rearm(self) -> None:
         """The journal has been rolled back."""
-        self._claimed = {}
+        self.claimed = {}
         self._created.clear()
         for kind, name, _ in self._journal.records():
-            self._claimed[name] = self._claimed.get(name, True) and kind in journal.APPENDED
+            self.claimed[name] = self.claimed.get(name, True) and kind in journal.APPENDED
         signal_when_readable(self.queue, signal.SIGSTOP, self._tree.pid)
 
     def _watch(self, folders: list[str]) -> None:
@@ -65,12 +65,16 @@ class Openings:
                 self._created.add(name)
             if mask & Inotify.IN_ISDIR:
                 self._watch([name] if mask & (Inotify.IN_CREATE | Inotify.IN_MOVED_TO) else [])
+                if (
+                    mask & Inotify.IN_CREATE
+                ):  # whoever's it is, only an empty folder is ever removed
+                    self._claim(name, appends=False, is_replaced=True)
             elif mask & Inotify.IN_MOVED_FROM:
                 moving[cookie] = name
-            elif mask & Inotify.IN_MOVED_TO and moving.get(cookie) in self._claimed:
+            elif mask & Inotify.IN_MOVED_TO and moving.get(cookie) in self.claimed:
                 self._claim(name, appends=False, is_replaced=True)
             elif mask & Inotify.IN_OPEN:
-                is_news |= self._claimed.get(name, True) and not name.endswith(".m")
+                is_news |= self.claimed.get(name, True) and not name.endswith(".m")
         if is_news:
             self.look()
 
@@ -82,7 +86,7 @@ class Openings:
                 continue
             if flags & os.O_ACCMODE and not _is_matlabs_own(name):
                 self._claim(name, bool(flags & os.O_APPEND), not os.path.getsize(name))
-            elif globs.is_inside(name) and name not in self._claimed and name not in self.read:
+            elif globs.is_inside(name) and name not in self.claimed and name not in self.read:
                 self.read[name] = self._copy(name)
 
     def _copy(self, name: str) -> str:
@@ -95,10 +99,10 @@ class Openings:
         return ""
 
     def _claim(self, name: str, appends: bool, is_replaced: bool) -> None:
-        if name in self._claimed and (appends or not self._claimed[name]):
+        if name in self.claimed and (appends or not self.claimed[name]):
             return
         parent = os.path.dirname(name)
-        if parent in self._created and parent not in self._claimed:
+        if parent in self._created and parent not in self.claimed:
             self._claim(parent, appends=False, is_replaced=True)
         if name in self._created:
             self._journal.add([(journal.NEW_LOG if appends else journal.ABSENT, name, "")])
@@ -111,7 +115,7 @@ class Openings:
             self._journal.add([(journal.COPY if copy else journal.LOST, name, copy)])
         else:  # its old content was never read, and has gone
             self._journal.add([(journal.ABSENT, name, "")])
-        self._claimed[name] = appends
+        self.claimed[name] = appends
 
     def close(self) -> None:
         os.close(self.queue)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _NOT_CODE = re.compile(
@@ -11,6 +11,7 @@ _NOT_CODE = re.compile(
 _WORD = re.compile(r"[A-Za-z]\w*")
 _LOOP = re.compile(r"\bckpt_(?:range|resume)\b")
 _POINT = re.compile(r"\bckpt_point\s*\(\s*(\w+)\s*\)")
+_SEES_EVERY_VARIABLE = r"\b(save|whos?|eval\w*|exist)\b"
 _MOST_FOLDERS = 1000
 
 
@@ -63,21 +64,52 @@ def read(words: Iterable[str]) -> Source:
         return Source()
     code = {path: _NOT_CODE.sub("", text) for path, text in texts.items()}
     whole = "\n".join(code.values())
+    scripts_code = [x for x in code.values() if not re.match(r"\s*(function|classdef)\b", x)]
+    is_conditional = any(
+        x[:1] == ["if"] for text in code.values() for x in _blocks_after_points(text)
+    )
     return Source(
         files=list(texts)[1:],
         several=len(_LOOP.findall(whole)) > 1,
-        may_skip=bool(re.search(r"\b(continue|break|return)\b", whole)),
-        repeats_last=any(map(_reads_variable_after_loop, code.values())),
+        may_skip=is_conditional or bool(re.search(r"\b(continue|break|return)\b", whole)),
+        repeats_last=any(
+            _reads_variable_outside_loop(text, "\n".join(x for x in scripts_code if x is not text))
+            for text in code.values()
+        ),
         obstacle=_obstacle(code),
     )
 
 
-def _reads_variable_after_loop(code: str) -> bool:
+def _reads_variable_outside_loop(code: str, scripts: str) -> bool:
+    """`scripts` is other code that may share the workspace."""
     for point in _POINT.finditer(code):
-        later = re.search(rf"(?<![\w.]){point[1]}\b(\s*=(?!=))?", code[point.end() :])
-        if later and not later[1]:
-            return True
+        head = rf"\bfor[ \t(]+{point[1]}\s*="
+        starts = [found.start() for found in re.finditer(head, code[: point.start()])]
+        for outside in (code[point.end() :], code[: max(starts, default=0)], scripts):
+            use = re.search(rf"({head})|(?<![\w.]){point[1]}\b", outside)
+            if (use and not use[1]) or re.search(_SEES_EVERY_VARIABLE, outside):
+                return True
     return False
+
+
+def _blocks_after_points(code: str) -> Iterator[list[str]]:
+    """For each ckpt_point, the blocks that end straight after it, from the innermost on."""
+    count = 1
+    while count:  # an `end` in brackets is an index
+        code, count = re.subn(r"\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}", " ", code)
+    blocks: list[str] = []
+    closed: list[str] | None = None
+    for word in (*re.findall(r"\.?[A-Za-z]\w*", code), ""):
+        if re.fullmatch(r"end(for|while|if|switch|_try_catch|_unwind_protect)?", word) and blocks:
+            if closed is not None:
+                closed.append(blocks[-1])
+            blocks.pop()
+            continue
+        if closed is not None:
+            yield closed
+        closed = [] if word == "ckpt_point" else None
+        if word in ("for", "while", "if", "switch", "try", "unwind_protect"):
+            blocks.append(word)
 
 
 def _obstacle(code: dict[str, str]) -> str:
@@ -86,6 +118,8 @@ def _obstacle(code: dict[str, str]) -> str:
             return f"{path} has a parfor, whose workers cannot be saved. Use a plain for"
         if re.search(r"\bpersistent\b", text):
             return f"{path} has a persistent variable, which cannot be saved. Make it global"
+        if any({"for", "while"}.isdisjoint(each) for each in _blocks_after_points(text)):
+            return f"{path} has code after a ckpt_point. Put it last in a for or while loop"
     whole = "\n".join(code.values())
     if not _LOOP.search(whole) or not re.search(r"\bckpt_point\b", whole):
         return "the script has no loop with ckpt_range and ckpt_point. Add them to its long loop"
