@@ -55,7 +55,8 @@ fclose(numbers);
 
 final = fopen('final.txt', 'w');
 fprintf(final, '%.17g\n', total, between, sum(matrix(:)), imag(sum(waves(:))), nnz(mask), scale(2));
-fprintf(final, '%.17g\n', abs(nonzeros(thin)), people(1).data(1:9), cell2mat(values(alias)), rand());
+fprintf(final, '%.17g\n', abs(nonzeros(thin)), people(1).data(1:9), cell2mat(values(alias)));
+fprintf(final, '%.17g\n', rand());
 fprintf(final, '%d\n', counts, isreal(waves), size(people), size(words{3}), unit * [1; Inf; 1]);
 fprintf(final, '%s\n', words{2}, class(waves), class(mask));
 fclose(final);

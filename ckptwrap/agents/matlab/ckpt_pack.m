@@ -97,9 +97,10 @@ end
 
 function dense = is_dense(value, is_octave)
 % Octave's ranges and diagonal matrices behave in ways of their own, and are small anyway.
-dense = (isnumeric(value) || islogical(value)) && ~issparse(value) ...
-        && ~(is_octave && isempty(regexp(typeinfo(value), '^(\w+ )?(complex )?matrix$', 'once'))) ...
-        && ~(is_octave && ~isempty(regexp(typeinfo(value), 'diagonal|permutation', 'once')));
+dense = (isnumeric(value) || islogical(value)) && ~issparse(value);
+if dense && is_octave
+  dense = isempty(regexp(typeinfo(value), 'range|diagonal|permutation', 'once'));
+end
 end
 
 function [tag, packer] = write_array(value, label, packer)

@@ -200,7 +200,7 @@ if ~strcmp(record.site, strip_folder(loop.site))
   error('ckptwrap:blocked', 'the script took another way to its loop this time');
 end
 if record.callers && ~isequaln(record.random_at_entry, loop.random)
-  error('ckptwrap:blocked', 'the functions that call the loop use random numbers with no fixed seed');
+  error('ckptwrap:blocked', 'the functions that call the loop draw from an unfixed seed');
 end
 moved = @(text) regexprep(text, ['^' regexptranslate('escape', record.root) '(?=/|$)'], ...
                           regexprep(job.root, '[\\$]', '\\$0'));
@@ -241,7 +241,7 @@ for index = 1:numel(record.base)
 end
 
 job.taken = held(1:count);
-job.statement = ' ';
+job.statement = 'clear(''ans'');';
 for name = reshape(setdiff(names, record.names), 1, [])
   job.statement = [job.statement 'clear(''' name{1} ''');'];
 end

@@ -42,7 +42,7 @@ elseif isstruct(value)
       [value, unpacker] = unpack_function(value, model, unpacker);
     otherwise
       if ~isa(model, value.class)
-        error('ckptwrap:blocked', 'the set-up did not make the %s %s again', value.class, value.label);
+        error('ckptwrap:blocked', 'the set-up did not make %s again', value.label);
       end
       value = model;
   end
