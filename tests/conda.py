@@ -14,6 +14,8 @@ ENVIRONMENTS = {
     "amber-mpi": ["ambertools >=24 *mpich*"],
     "glibc-2.17": ["sysroot_linux-64 2.17.*", "bash", "coreutils", "tar", "gzip"],
     **{f"python-3.{minor}": [f"python 3.{minor}.* *cpython*", "numpy"] for minor in range(9, 13)},
+    "python-3.8": ["python 3.8.* *cpython*"],
+    "python-3.14": ["python 3.14.* *cp314"],
     "python-3.13": ["python 3.13.* *cp313", "numpy"],
     "python-alone": ["python 3.13.* *cp313"],
     "octave": ["octave 10.*"],

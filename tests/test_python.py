@@ -180,6 +180,8 @@ def test_another_python_or_numpy_is_refused_by_name(folder):
     elsewhere = job.env | {"PATH": str(python_of("python-3.13").parent)}
     assert job.run(env=elsewhere) == 125
     assert "it is of Python 3.12" in job.stderr and "this is Python 3.13" in job.stderr
+    assert job.run(env=job.env | {"PATH": str(python_of("python-3.8").parent)}) == 125
+    assert "the checkpoint needs Python 3.12" in job.stderr
     write(folder.parent, {"site-packages/numpy.py": "__version__ = '1.0'"})
     assert job.run(env=job.env | {"PYTHONPATH": str(folder.parent / "site-packages")}) == 125
     assert "this is numpy 1.0" in job.stderr
@@ -385,3 +387,13 @@ def test_a_snapshot_of_the_first_release_still_resumes(folder):
     job.finish()
     assert "resuming" in job.stderr and "starting over" not in job.stderr
     assert results(folder) == files
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("version", "reason"), [("3.8", "3.9 or newer"), ("3.14", "3.9 to 3.13")])
+def test_an_unsupported_python_runs_unharmed_and_says_why(folder, version, reason):
+    job = paced(folder, COUNTER, python=f"python-{version}")
+    job.words[2:2] = ["--grace", "0.2"]
+    assert job.evict_at(3) == 143 and reason in job.stderr
+    job.move().finish()
+    assert (job / "log").read_text().split() == list(map(str, range(400)))

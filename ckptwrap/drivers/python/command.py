@@ -13,6 +13,7 @@ from ckptwrap.drivers.base import Job, Launch
 HOOK = os.path.join(os.path.dirname(os.path.realpath(agent_package.__file__)), "hook")
 
 _PYTHON = re.compile(r"python[\d.]*t?")
+_BLINDING = re.compile(r"-[bBdiOPqsuvx]*[IES]")
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 _MENTIONS_PYTHON = re.compile(r"(?im)^(?!\s*#).*(python|\.py\b)")
 _REPLACES_PATH = re.compile(
@@ -49,17 +50,7 @@ def recognise(job: Job) -> Command | None:
     end = next((at for at in range(start + 1, len(words)) if words[at][:1] != "-"), len(words))
     flags = words[start + 1 : end]
     if _PYTHON.fullmatch(name):
-        return Command(
-            False,
-            next(
-                (
-                    x
-                    for x in flags
-                    if re.fullmatch("-[a-zA-Z]*[IES][a-zA-Z]*", x) and x[1] not in "WXmc"
-                ),
-                "",
-            ),
-        )
+        return Command(False, next(filter(_BLINDING.match, flags), ""))
     if name in _SHELLS and end < len(words):
         is_inline = any(re.fullmatch("-[a-z]*c[a-z]*", flag) for flag in flags)
         script = words[end] if is_inline else _head(words[end])
@@ -68,7 +59,8 @@ def recognise(job: Job) -> Command | None:
     return Command(True) if job.options.driver else None
 
 
-def launch(job: Job, command: Command, address: str, hash_seed: str) -> Launch:
+def launch(job: Job, command: Command, address: str, hash_seed: str, saved_by: str) -> Launch:
+    """`saved_by` names the Python whose snapshot is to be resumed, if there is one."""
     inherited = job.environment
     added = {
         "CKPTWRAP_AGENT": address,
@@ -77,6 +69,8 @@ def launch(job: Job, command: Command, address: str, hash_seed: str) -> Launch:
     if inherited.get("PYTHONHASHSEED", "random") in ("", "random"):
         added |= {"PYTHONHASHSEED": hash_seed, "CKPTWRAP_HASH_SEED": hash_seed}
     if not command.is_shell:
+        # A Python too old for the agent would start from the top, on half-written files.
+        added["CKPTWRAP_SAVED_BY"] = saved_by
         return Launch(job.argv, added)
     added |= _second_way_in(job, inherited)
     script = _keeping_hook(command.script)

@@ -71,7 +71,8 @@ class PythonDriver(Driver):
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{address}")
         self._listener.listen(128)
-        return command.launch(self.job, self._command, address, self._hash_seed)
+        saved_by = self._committed.interpreter
+        return command.launch(self.job, self._command, address, self._hash_seed, saved_by)
 
     def close(self) -> None:
         self._listener.close()
@@ -286,7 +287,7 @@ class PythonDriver(Driver):
             return Outcome(verdict, Snapshot("the program's own checkpoint"))
         if ended.evicting and not self._seen and not self._saved:
             say(f"no checkpoint: {self.obstacle()}")
-        elif self._saved and not ended.evicting:
+        elif self._saved and self.has_setup and not ended.evicting:
             say("the script ended before it reached the saved Python. Can its set-up run twice?")
         has_orphan = ended.evicting and not self._has_trap
         return Outcome(verdict, self._save_orphan() if has_orphan else None)

@@ -36,6 +36,7 @@ def _restore_user_site():  # type: () -> None
 
 def _start():  # type: () -> None
     address = os.environ.pop("CKPTWRAP_AGENT", "")
+    saved_by = os.environ.pop("CKPTWRAP_SAVED_BY", "")
     if os.environ.get("PYTHONHASHSEED") == os.environ.pop("CKPTWRAP_HASH_SEED", ""):
         del os.environ["PYTHONHASHSEED"]
     _restore_search_path()
@@ -47,6 +48,11 @@ def _start():  # type: () -> None
         from ckptwrap.agents.python.agent import Agent
 
         Agent(address)
+    elif saved_by:
+        version = sys.version.split()[0]
+        sys.stderr.write("ckptwrap: the checkpoint needs " + saved_by + ", not " + version + "\n")
+        sys.stderr.flush()
+        os._exit(125)
 
     # The module of this name that we stand in front of, if there is one.
     own = sys.modules.pop(__name__)
