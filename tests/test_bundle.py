@@ -72,7 +72,7 @@ def test_signals_are_trapped_from_the_first_instant(bundle, folder, env):
 def test_signals_reach_through_the_shell(bundle, folder, env, number, status):
     options = ("--state", "state", "--every", "0.01s")
     job = Job(folder, *options, "--", "/bin/sh", "-c", WORK, executable=bundle, env=env)
-    assert job.start().until_saved().evict(number) == status
+    assert job.start().until(job.commits).evict(number) == status
     job.finish()
 
 
