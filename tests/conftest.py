@@ -1,11 +1,17 @@
 import os
 import shutil
+import signal
 import subprocess
 
 import conda
 import psutil
 import pytest
 from harness import EXAMPLES, ckptwrap
+
+# A shell starts a background job with these ignored, which the jobs under test would inherit.
+for number in (signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

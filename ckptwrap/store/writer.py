@@ -69,7 +69,7 @@ class Writer(Reader):
                 append_only = earlier.size <= size and (
                     layout.checksum(read(earlier.size - length, length)) == checksum
                 )
-            extents = self._put(read, size, earlier, append_only, {})
+            extents = self._put(read, size, earlier, append_only, None)
         mode = stat.S_IMODE(status.st_mode)
         return Entry(name, mode=mode, modified=status.st_mtime_ns, extents=extents)
 
@@ -87,7 +87,7 @@ class Writer(Reader):
         size: int,
         earlier: Entry | None,
         trust: bool,
-        known: dict[tuple[int, int], Extent],
+        known: dict[tuple[int, int], Extent] | None,
     ) -> list[Extent]:
         candidates = iter(_worth_sharing(earlier.extents) if earlier and self._may_reuse else ())
         extents = []
@@ -103,11 +103,13 @@ class Writer(Reader):
             else:
                 data = read(offset, length)
                 checksum = layout.checksum(data)
-                same = old if old and old[1:] == (length, checksum) else None
-                extents.append(
-                    same or known.get((length, checksum)) or self._append(data, checksum)
-                )
-                known[length, checksum] = extents[-1]
+                if old and old[1:] == (length, checksum):
+                    extents.append(old)
+                elif known is None:
+                    extents.append(self._append(data, checksum))
+                else:
+                    extents.append(known.get((length, checksum)) or self._append(data, checksum))
+                    known[length, checksum] = extents[-1]
             offset += length
         return extents
 
