@@ -192,15 +192,20 @@ class ProcessTree:
             self._held = self._is_frozen = False
             _signal_all((-group for group in self.groups), signal.SIGCONT)
 
-    def _open_for_writing(self) -> Iterator[str]:
+    def _file_descriptors(self) -> Iterator[os.DirEntry[str]]:
         # psutil goes by paths, which mislead or are forbidden inside containers and chroots.
         for pid in self._current():
             with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
                 for descriptor in descriptors:
                     with suppress(OSError):
-                        is_writable = descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR
-                        if is_writable and descriptor.is_file():
-                            yield descriptor.path
+                        if descriptor.is_file():
+                            yield descriptor
+
+    def _open_for_writing(self) -> Iterator[str]:
+        for descriptor in self._file_descriptors():
+            with suppress(OSError):
+                if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
+                    yield descriptor.path
 
     def writing(self, names: Iterable[str], only_appending: bool = False) -> set[str]:
         """Those of the files that some process has open for writing."""
@@ -212,12 +217,9 @@ class ProcessTree:
 
     def open_files(self) -> Iterator[tuple[str, int]]:
         """The path and the flags of each regular file that some process has open."""
-        for pid in self._current():
-            with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
-                for descriptor in descriptors:
-                    with suppress(OSError):
-                        if descriptor.is_file():
-                            yield os.readlink(descriptor.path), _flags(descriptor.path)
+        for descriptor in self._file_descriptors():
+            with suppress(OSError):
+                yield os.readlink(descriptor.path), _flags(descriptor.path)
 
     def paths_being_written(self) -> set[str]:
         return set(map(os.path.realpath, self._open_for_writing()))

@@ -20,6 +20,7 @@ class Claims:
     def __init__(self, folder: str, checkpoint: str, private: bool) -> None:
         self._journal = journal.Journal(folder, os.getcwd())
         self._folder = self._journal.folder
+        self._cuts = journal.Journal(os.path.join(self._folder, _CUTS), os.getcwd())
         self._checkpoint, self._private = checkpoint, private
         self.was_still = False  # the program did nothing after the newest commit
         self.foreign: set[str] = set()  # changed by someone else since the program stopped
@@ -139,19 +140,17 @@ class Claims:
             self._journal.note(name, "unlink")
 
     def _keep_lines(self, name: str) -> None:
-        if os.path.isfile(name) and not (self._private and not os.path.isabs(name)):
-            cuts = journal.Journal(os.path.join(self._folder, _CUTS), os.getcwd())
-            cuts.add([(journal.COPY, name, cuts.keep_copy(name))])
+        if os.path.isfile(name) and (os.path.isabs(name) or not self._private):
+            self._cuts.add([(journal.COPY, name, self._cuts.keep_copy(name))])
 
     def _lost_lines(self) -> Iterator[tuple[str, bytes]]:
-        cuts = journal.Journal(os.path.join(self._folder, _CUTS), os.getcwd())
         present: dict[str, set[int]] = {}
-        for _, name, copy in cuts.records():
+        for _, name, copy in self._cuts.records():
             if name not in present:
                 present[name] = set()
                 with suppress(FileNotFoundError), open(name, "rb") as file:
                     present[name].update(map(hash, file))
-            with open(os.path.join(cuts.folder, copy), "rb") as file:
+            with open(os.path.join(self._cuts.folder, copy), "rb") as file:
                 for line in file:
                     if line.endswith(b"\n") and hash(line) not in present[name]:
                         present[name].add(hash(line))
@@ -159,12 +158,11 @@ class Claims:
 
     def discard(self) -> None:
         """The job is over. Lines that were cut, and not written again, are handed back."""
-        path, names = f"{self._checkpoint}.cut", set()
+        path = f"{self._checkpoint}.cut"
         if lost := list(self._lost_lines()):
             with open(path, "ab") as file:
                 file.writelines(os.fsencode(f"{name}: ") + line for name, line in lost)
-            names = {name for name, _ in lost}
-        for name in sorted(names):
+        for name in sorted({name for name, _ in lost}):
             say(f"lines were cut from {name} that may be another job's; they are in {path}")
         shutil.rmtree(self._folder, ignore_errors=True)
         self.foreign, self.grown = set(), set()

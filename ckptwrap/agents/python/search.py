@@ -92,12 +92,9 @@ class Search:
             frame: FrameType | None = sys._getframe()
             while frame:
                 frame.f_trace = None
-                if sys.version_info < (3, 11) and self._is_traced_script(frame):
+                if sys.version_info < (3, 11) and self._tracer_for(frame):
                     import_own("interpreter.frames").Frame(frame).drop_traced_locals()
                 frame = frame.f_back
-
-    def _is_traced_script(self, frame: FrameType) -> bool:
-        return self._tracer_for(frame) is not None
 
     def _charge(self, seconds: float) -> None:
         self._spent += seconds

@@ -48,6 +48,7 @@ class MatlabDriver(Driver):
         )
         self.unprotected_reason = self._source.obstacle
         self._notices = Notices()
+        self._journal = Journal(job.journal, os.getcwd())
 
     def prepare(self, saved: Saved | None) -> Launch:
         self._meta = msgspec.convert(saved.meta, Meta) if saved else Meta()
@@ -109,7 +110,7 @@ class MatlabDriver(Driver):
         return "the program has not called ckpt_range or ckpt_resume, so it is unprotected so far"
 
     def poll(self) -> Snapshot | None:
-        Journal(self.job.journal, os.curdir).beat()
+        self._journal.beat()
         if self._openings:
             self._openings.follow()
         if time.monotonic() >= self._ask_at:
@@ -155,10 +156,8 @@ class MatlabDriver(Driver):
             self._notices.block(text)
             if self._is_wanted:  # trying again at every step would halt the job
                 self.withdraw_request()
-                self._is_wanted, self._ask_at = (
-                    True,
-                    time.monotonic() + (0.2 if self._is_evicting else 5),
-                )
+                self._is_wanted = True
+                self._ask_at = time.monotonic() + (0.2 if self._is_evicting else 5)
         self._reply()
         return None
 
@@ -182,7 +181,7 @@ class MatlabDriver(Driver):
         if is_last:
             self.running.begin(True)
         else:
-            journal = Journal(self.job.journal, os.getcwd())
+            journal = Journal(self.job.journal, os.getcwd())  # anew: others have added to it
             views.show(self._path(f"records/{number}"), self.running, journal)
         if self._openings:
             self._openings.rearm()
@@ -223,7 +222,7 @@ class MatlabDriver(Driver):
             shutil.rmtree(self._obsolete.pop(), ignore_errors=True)
 
     def conclude(self, ended: Exit) -> Outcome:
-        # Octave exits 1 on a signal. What MATLAB does is not documented.
+        # Octave exits 1 on a signal. What MATLAB does is not known.
         if ended.status == 0 and (self._kind == "octave" or not ended.maybe_signalled):
             if self._is_replaying:
                 raise StartOver("the script ended without coming back to its saved loop")
