@@ -15,6 +15,11 @@ def main() -> None:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
+    if "CKPTWRAP_LAUNCHER" in os.environ:
+        from ckptwrap.shipping.launcher import NumpyOnDemand
+
+        sys.meta_path.insert(0, NumpyOnDemand())
+
     from ckptwrap.cli import dispatch
 
     status = dispatch(sys.argv[1:])

@@ -1,9 +1,11 @@
 """Durable writes and content hashes."""
 
 import ctypes
+import errno
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 
 import xxhash
 
@@ -12,6 +14,11 @@ BLOCK_BYTES = 1 << 20
 _MOST_SINGLE_SYNCS = 100
 
 Signature = tuple[int, int, int, int]
+
+
+@cache
+def libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def signature(status: os.stat_result) -> Signature:
@@ -42,12 +49,26 @@ def opened(path: str, flags: int = os.O_RDONLY, mode: int = 0o666) -> Iterator[i
         os.close(descriptor)
 
 
-def write_at(descriptor: int, data: bytes | bytearray, offset: int) -> None:
+def read_into(path: str, offset: int, view: memoryview) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if os.preadv(descriptor, [view], offset) != len(view):
+            raise OSError(errno.EIO, "it shrank while it was being saved", path)
+    finally:
+        os.close(descriptor)
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     """Write all of `data`: on a nearly full disk one call writes only part."""
     view = memoryview(data)
     while view:
         written = os.pwrite(descriptor, view, offset)
         view, offset = view[written:], offset + written
+
+
+def write_into(path: str, offset: int, data: memoryview) -> None:
+    with opened(path, os.O_WRONLY) as descriptor:
+        write_at(descriptor, data, offset)
 
 
 def sync(path: str) -> None:
@@ -63,7 +84,7 @@ def sync_all(paths: Collection[str]) -> None:
         return
     for path in {os.stat(path).st_dev: path for path in paths}.values():
         with opened(path) as descriptor:
-            if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            if libc().syncfs(descriptor):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
 
 

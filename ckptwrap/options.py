@@ -1,11 +1,13 @@
 """The options of `run`, from the command line and from ckptwrap.toml."""
 
 import argparse
+import math
 import os
 import re
 import shlex
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,6 +16,8 @@ from ckptwrap import globs
 from ckptwrap.messages import Refusal
 
 CONFIG_FILE = "ckptwrap.toml"
+_FTI_KEYS = ("compression_enabled", "cpc_tolerance", "cpc_block_size")
+_LEAST_MEMORY = 32 << 10
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"(\d+(?:\.\d*)?|\.\d+) *(ms|s|m|h|d|$) *"
 
@@ -33,6 +37,9 @@ class Options(msgspec.Struct, frozen=True):
     resume_args: tuple[str, ...] = ()
     lib_dir: tuple[str, ...] = ()
     matlab_runtime: str | None = None
+    lossy: tuple[str, ...] = ()
+    tolerance: float | None = None
+    compression_memory: int | None = None
 
 
 def parse_duration(text: str) -> float:
@@ -61,6 +68,21 @@ def _parse_signal(text: str) -> int:
     if found in (None, signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT):
         raise ValueError("name a signal that the program catches, such as USR1 or TERM")
     return int(found)
+
+
+def _parse_tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (error := float(text)) < math.inf:
+            return error
+    raise ValueError("write the largest absolute error, above zero, such as 1e-6")
+
+
+def _parse_memory(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d*)?) *(?:([kmg])i?)?b?", text.strip().lower())
+    size = int(float(match[1]) * 1024 ** " kmg".index(match[2] or " ")) if match else 0
+    if size < _LEAST_MEMORY:
+        raise ValueError('give a number of bytes, or a size such as "16MB", of at least 32kB')
+    return size
 
 
 def _parse_text(text: str) -> str:
@@ -96,6 +118,9 @@ _OPTIONS = {
     ),
     "lib_dir": _Option("DIR", _parse_path, "put on the program's library path", True),
     "matlab_runtime": _Option("PATH", _parse_path, "a MATLAB Runtime folder or archive"),
+    "lossy": _Option("GLOB", _parse_text, "names of float arrays to store inexactly", True),
+    "tolerance": _Option("ERROR", _parse_tolerance, "the absolute error that --lossy allows"),
+    "compression_memory": _Option("SIZE", _parse_memory, "the most that compression may take"),
 }
 
 
@@ -124,13 +149,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load(arguments: argparse.Namespace) -> Options:
     """ckptwrap.toml in the current folder, overridden by the flags."""
-    values = {
-        key: _parse(key, value, f"{key} in {CONFIG_FILE}") for key, value in _read_config().items()
-    }
+    config = _read_config()
+    fti = {key: config.pop(key) for key in _FTI_KEYS if key in config}
+    values = {key: _parse(key, value, f"{key} in {CONFIG_FILE}") for key, value in config.items()}
+    _apply_fti(fti, values)
     for key in Options.__struct_fields__:
         if (value := getattr(arguments, key)) is not None:
             values[key] = _parse(key, value, _flag(key))
+    if values.get("lossy") and not values.get("tolerance"):
+        raise Refusal(
+            "lossy arrays need the error that you allow, such as --tolerance 1e-6, or "
+            f"cpc_tolerance = 6 in {CONFIG_FILE}"
+        )
+    if arguments.tolerance and not values.get("lossy"):
+        raise Refusal("--tolerance needs --lossy, with the names of the arrays that it is for")
     return Options(**values)
+
+
+def _apply_fti(keys: dict[str, object], values: dict[str, Any]) -> None:
+    """The names that users of the Fault Tolerance Interface know, for the same settings."""
+    for theirs, ours in ("cpc_tolerance", "tolerance"), ("cpc_block_size", "compression_memory"):
+        if theirs in keys and ours in values:
+            raise Refusal(f"{CONFIG_FILE} has both {theirs} and {ours}. Keep one")
+    if (size := keys.get("cpc_block_size")) is not None:
+        source = f"cpc_block_size in {CONFIG_FILE}"
+        values["compression_memory"] = _parse("compression_memory", size, source)
+    if (digits := keys.get("cpc_tolerance")) is not None:
+        if not re.fullmatch(r"-?\d\d?", str(digits)):
+            raise Refusal(
+                f"cpc_tolerance in {CONFIG_FILE} cannot be {digits!r}: give a whole number, "
+                "such as 4 for an error of 0.0001"
+            )
+        values["tolerance"] = float(f"1e{-int(str(digits))}")
+    match str(keys.get("compression_enabled")).lower():
+        case "true" | "1":
+            values.setdefault("lossy", ("*",))
+        case "false" | "0":
+            values.pop("lossy", None)
+        case _ if "compression_enabled" in keys:
+            raise Refusal(f"compression_enabled in {CONFIG_FILE} must be true or false")
 
 
 def _parse(key: str, value: object, source: str) -> Any:
@@ -162,10 +219,9 @@ def _read_config() -> dict[str, object]:
             f'{CONFIG_FILE} is not TOML in UTF-8: {error}. Write lines such as every = "30m"'
         ) from None
     config = {key.lower().replace("-", "_"): value for key, value in table.items()}
-    for key in config.keys() - set(Options.__struct_fields__):
-        raise Refusal(
-            f"{CONFIG_FILE} has an unknown key {key!r}. {suggest(key, Options.__struct_fields__)}"
-        )
+    known = (*Options.__struct_fields__, *_FTI_KEYS)
+    for key in config.keys() - set(known):
+        raise Refusal(f"{CONFIG_FILE} has an unknown key {key!r}. {suggest(key, known)}")
     return config
 
 

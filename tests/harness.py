@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from ckptwrap.store.reader import reading
+from ckptwrap.store.reader import pieces_of, reading
 
 TOP = Path(__file__).parent.parent
 EXAMPLES = TOP / "examples"
@@ -56,6 +56,16 @@ def flip_byte(path, offset):
         byte = file.read(1)[0]
         file.seek(offset)
         file.write(bytes([byte ^ 0xFF]))
+
+
+def content_of(reader, entry):
+    content = bytearray(entry.size)
+
+    def sink(offset, data):
+        content[offset : offset + len(data)] = data
+
+    reader.pour(list(pieces_of(entry, sink)))
+    return bytes(content)
 
 
 class Job:

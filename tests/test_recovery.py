@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from harness import TOP, Job, ckptwrap, flip_byte, size
+from harness import TOP, Job, ckptwrap, content_of, flip_byte, size
 
 from ckptwrap.store.reader import reading
 
@@ -41,7 +41,9 @@ class Stepper(Job):
     def saved_state(self):
         with reading(self.checkpoint) as reader:
             entries = reader.newest_readable().step.files
-            return next((reader.content(each) for each in entries if each.name == "state"), None)
+            return next(
+                (content_of(reader, each) for each in entries if each.name == "state"), None
+            )
 
     def rest(self):
         for each in range(1, 5):
@@ -141,7 +143,7 @@ def test_with_nothing_whole_the_file_is_set_aside_and_the_job_starts_over(folder
         job.damage_state(0, 1)
     else:
         with reading(job.checkpoint) as reader:
-            offset, length, _ = reader.header.origin
+            offset, length, *_ = reader.header.origin
         os.truncate(job.checkpoint, offset + length * (harm == "cut"))
     damaged = job.checkpoint.read_bytes()
     assert job.rest() == 0 and job.started_from() == 0 and "starts over" in job.stderr

@@ -8,9 +8,10 @@ import sys
 from contextlib import closing
 
 import pytest
-from harness import Job, ckptwrap, flip_byte, size
+from harness import Job, ckptwrap, content_of, flip_byte, size
 
 from ckptwrap.store import layout
+from ckptwrap.store.chunking import File
 from ckptwrap.store.layout import Flags
 from ckptwrap.store.reader import reading
 from ckptwrap.store.records import Baseline, Entry, Identity, Manifest, Step
@@ -35,14 +36,15 @@ def store(folder, monkeypatch):
 
 def commit(store, append_only=False):
     earlier = store.manifest(store.header.newest).step.files
-    entry = store.put_file("data", earlier[0] if earlier else None, append_only=append_only)
-    store.commit(manifest(entry), Flags(0))
+    file = File("data", os.stat("data"), *earlier or [None], size("data") if append_only else None)
+    store.discard()
+    store.commit(manifest(*store.put_files([file])), Flags(0))
 
 
 def newest_data(path="job.ckpt"):
     with reading(path) as reader:
         _, found = reader.newest_whole() or (None, None)
-        return reader.content(found.step.files[0]) if found and found.step.files else None
+        return content_of(reader, found.step.files[0]) if found and found.step.files else None
 
 
 def write(data, mode="wb", offset=0):
@@ -72,13 +74,14 @@ def test_a_growing_file_costs_only_its_new_bytes(store):
 
 
 def test_a_change_in_the_middle_is_noticed_and_costs_one_chunk(store):
-    write(bytes(10 * MEGABYTE))
+    noise = random.Random(1).randbytes(10 * MEGABYTE)
+    write(noise)
     commit(store)
     before = store.size
     write(b"x", "r+b", 5 * MEGABYTE)
     commit(store)
-    assert MEGABYTE <= store.size - before < MEGABYTE + 2000
-    assert newest_data() == bytes(5 * MEGABYTE) + b"x" + bytes(5 * MEGABYTE - 1)
+    assert MEGABYTE <= store.size - before < MEGABYTE + 6000
+    assert newest_data() == noise[: 5 * MEGABYTE] + b"x" + noise[5 * MEGABYTE + 1 :]
 
 
 def test_any_series_of_edits_reads_back_and_space_stays_bounded(store, folder):
@@ -140,17 +143,17 @@ def test_a_commit_syncs_its_data_before_a_header_points_at_it(store, monkeypatch
 
 def test_damage_found_while_reclaiming_space_is_healed_by_the_next_commit(store):
     for fill in b"abcd":
-        write(bytes([fill]) * MEGABYTE)
+        write(random.Random(fill).randbytes(100_000))
         commit(store)
     flip_byte("job.ckpt", store.manifest(store.header.newest).step.files[0].extents[1][0])
     with pytest.raises(OSError, match="damaged"):
         store.compact(0.1)
     commit(store)
-    assert newest_data() == b"d" * MEGABYTE
+    assert newest_data() == random.Random(fill).randbytes(100_000)
 
 
 def test_a_newer_format_is_refused_and_not_mistaken_for_damage(store, monkeypatch):
-    monkeypatch.setattr(layout, "VERSION", 2)
+    monkeypatch.setattr(layout, "VERSION", layout.VERSION + 1)
     store.amend(manifest(), Flags(0))
     result = ckptwrap("verify", "job.ckpt")
     assert result.returncode == 125 and "newer ckptwrap" in result.stderr
@@ -177,10 +180,7 @@ def test_status_finds_the_only_checkpoint_in_the_folder(store):
 
 
 def test_extract_stays_inside_its_folder_and_replaces_nothing(store, folder):
-    entries = [
-        store.put_buffer(name, 1, lambda *_: b"x", None)
-        for name in ("../up", "/tmp/abs", "door/in")
-    ]
+    entries = [Entry(name) for name in ("../up", "/tmp/abs", "door/in")]
     store.commit(manifest(Entry("door", "link", target=".."), *entries), Flags(0))
     assert ckptwrap("extract", "job.ckpt", "--to", "out").returncode == 0
     found = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
@@ -191,7 +191,8 @@ def test_extract_stays_inside_its_folder_and_replaces_nothing(store, folder):
 
 @pytest.mark.slow
 def test_memory_stays_flat_for_a_large_file(folder):
-    text = "[ -f state ] && exit; truncate -s 2G big; echo 1 > state; exit 85"
+    (folder / "part").write_bytes(random.Random(1).randbytes(16 * MEGABYTE))
+    text = "[ -f state ] && exit; cat $(yes part | head -64) > big; echo > state; exit 85"
     job = Job(folder, "--state", "state", "--output", "big", "--", "sh", "-c", text)
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:]);"
@@ -201,7 +202,7 @@ def test_memory_stays_flat_for_a_large_file(folder):
     def peak_kilobytes(*command):
         return int(subprocess.check_output([sys.executable, "-c", measure, *command], cwd=folder))
 
-    assert peak_kilobytes(*job.words) < 50_000 and size(job.checkpoint) > 2 << 30
+    assert peak_kilobytes(*job.words) < 50_000 and size(job.checkpoint) > 1 << 30
     (folder / "big").unlink()
-    assert peak_kilobytes(*job.words) < 50_000 and size(folder / "big") == 2 << 30
+    assert peak_kilobytes(*job.words) < 50_000 and size(folder / "big") == 1 << 30
     (folder / "big").unlink()

@@ -34,3 +34,25 @@ class Channel:
             if not count:
                 raise ConnectionError("the script has ended")
             view = view[count:]
+
+    def lend_memory(self) -> Any:
+        """Serves a driver that cannot reach our memory itself. Returns its next other message."""
+        while (request := self.receive())[0] in ("read", "write"):
+            move = self.connection.sendall if request[0] == "read" else self.read_into
+            for each in request[1]:
+                move(span(*each))
+        return request
+
+
+def span(address: int, length: int) -> memoryview:
+    """Memory that someone else keeps alive."""
+    import ctypes
+
+    return memoryview((ctypes.c_ubyte * length).from_address(address)).cast("B")
+
+
+def region(data: bytearray | memoryview) -> tuple[int, int]:
+    """Where writable bytes lie, and how many they are."""
+    import ctypes
+
+    return ctypes.addressof((ctypes.c_char * 0).from_buffer(data)), len(data)

@@ -53,7 +53,8 @@ def _facts(manifest: Manifest) -> dict[str, object]:
         "evictions": history.evictions,
         "command": step.identity.arguments,
         "driver": step.driver,
-        "fidelity": step.fidelity,
+        "fidelity": "lossy" if history.lossy else step.fidelity,
+        "lossy": history.lossy,
         "progress": step.progress,
         "run_seconds": history.run_seconds,
         "commit_seconds": history.commit_seconds,
@@ -74,6 +75,7 @@ def _lines(path: str, size: int, manifest: Manifest) -> list[str]:
     held = [f"{byte_size(each):>10}  {name}" for name, each in _sizes(manifest).items()]
     if len(held) > _MOST_LISTED:
         held[_MOST_LISTED:] = [f"  and {len(held) - _MOST_LISTED} more files"]
+    rounded = [f"{name} within {error:g}" for name, error in history.lossy.items()]
     events = [
         f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(when))}  {event}"
         for when, event in history.events[-_MOST_LISTED:]
@@ -81,7 +83,8 @@ def _lines(path: str, size: int, manifest: Manifest) -> list[str]:
     return [
         f"{path}: {step.state}{f' from {step.progress}' if step.progress else ''}",
         f"command      {shlex.join(step.identity.arguments)}",
-        f"driver       {step.driver} ({step.fidelity})",
+        f"driver       {step.driver} ({'lossy' if rounded else step.fidelity})",
+        *([f"lossy        {some(rounded, _MOST_LISTED)}"] if rounded else []),
         f"checkpoints  {history.checkpoints}",
         f"resumes      {history.resumes}",
         f"evictions    {history.evictions}",

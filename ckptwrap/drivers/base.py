@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -45,11 +45,15 @@ class Running(NamedTuple):
 
 class Buffer(NamedTuple):
     size: int
-    read: Callable[[int, int], bytes | bytearray]  # from an offset, a length; it is read in order
+    read_into: Callable[[int, memoryview], None]  # from an offset; threads may call it at once
+    names: Sequence[str] = ()  # what the program calls it, if it is an array in .npy form
 
     @classmethod
     def of(cls, data: bytes) -> "Buffer":
-        return cls(len(data), lambda offset, length: data[offset : offset + length])
+        def read_into(offset: int, view: memoryview) -> None:
+            view[:] = memoryview(data)[offset : offset + len(view)]
+
+        return cls(len(data), read_into)
 
 
 class Saved(NamedTuple):
@@ -57,7 +61,14 @@ class Saved(NamedTuple):
 
     meta: dict[str, Any]
     sizes: dict[str, int]  # of the buffers
-    chunks: Callable[[str], Iterator[bytes]]
+    # Hands buffers to their sinks in parts, each with its offset, from several threads.
+    # Every buffer must be poured before the work goes on: that is what checks it for damage.
+    pour: Callable[[Mapping[str, Callable[[int, memoryview], None]]], None]
+
+    def content(self, name: str) -> bytes:
+        parts: dict[int, bytes] = {}
+        self.pour({name: lambda offset, data: parts.update({offset: bytes(data)})})
+        return b"".join(parts[offset] for offset in sorted(parts))
 
 
 class Snapshot(Struct):
@@ -111,6 +122,7 @@ class Driver:
     startup_seconds = 0.0  # what a launch costs before the work goes on, if known
     has_setup = False  # each launch runs something else first, whose files are not the job's
     replays = False  # a resume runs the program from its start, on the folder as it first was
+    lends_memory = False  # its buffers are the program's own memory; others last past `release`
     wants_save = False  # the program has asked for a checkpoint
     is_holding = False  # the program has done nothing since the last snapshot
 
@@ -147,9 +159,6 @@ class Driver:
         """A guess at the seconds until that happens; infinite if waiting is pointless."""
         return math.inf
 
-    def files_are_copied(self) -> None:
-        """Of the snapshot that was handed over, only the buffers have yet to be read."""
-
     def mismatch(self, difference: str) -> Exception:
         """What to raise if the snapshot is sound, but cannot be resumed as things are."""
         if self.job.options.fresh:
@@ -160,7 +169,7 @@ class Driver:
         )
 
     def release(self) -> None:
-        """Whatever was handed over has been copied; the program may go on."""
+        """Whatever was handed over has been copied; the program may go on. It may come twice."""
 
     def withdraw_request(self) -> None:
         """The requested save is committed, or given up."""

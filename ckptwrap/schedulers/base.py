@@ -20,6 +20,8 @@ class Scheduler:
         self.slot = ""  # the same until the job loses its machine
         self.task = os.environ.get("SLURM_ARRAY_TASK_ID", "")  # tells apart jobs in one folder
         self.cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or 0)  # 0 if there is no limit
+        per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU") or 0) * max(self.cpus, 1)
+        self.memory = (int(os.environ.get("SLURM_MEM_PER_NODE") or 0) or per_cpu) << 20  # likewise
         self.private = False  # whether the current folder is this job's alone
         self.grace = 10.0
         self.eviction_signal: int = signal.SIGTERM

@@ -32,6 +32,9 @@ class HTCondor(Scheduler):
         machine = _read_ad(path) if path else ClassAd("")
         self.grace = self._vacate_seconds(machine)
         self.cpus = int(machine.number("Cpus") or job.number("RequestCpus") or 0)
+        # Pools hold a job that exceeds its request, even in a larger slot.
+        limits = machine.number("Memory"), job.number("RequestMemory")
+        self.memory = int(min(filter(None, limits), default=0)) << 20
         self.eviction_signal = getattr(signal, job.text("KillSig").upper(), signal.SIGTERM)
 
         scratch = os.environ.get("_CONDOR_SCRATCH_DIR") or os.path.dirname(job_ad_path)

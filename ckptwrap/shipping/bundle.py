@@ -20,19 +20,24 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import zstandard
 from msgspec import Struct
 from xxhash import xxh3_64_hexdigest
 
 import ckptwrap
 from ckptwrap import files
 from ckptwrap.messages import Refusal
-from ckptwrap.shipping import elf
+from ckptwrap.shipping import elf, launcher
 from ckptwrap.shipping.dependencies import examine
 
 _UNUSED = re.compile(
     r"(site|dist)-packages|lib-dynload|config-.*|__pycache__|_*test.*|.*_test|_?xx.*|idlelib"
     r"|_?tkinter|turtle.*|ensurepip|venv|lib2to3|distutils|pydoc.*|unittest|_?curses.*|readline"
     r"|_?sqlite3|_?ssl|_hashlib|_?g?dbm|nis|_?crypt|_uuid|_?zstd|_codecs_(cn|hk|jp|kr|tw|iso2022)"
+)
+_UNUSED_IN_LIBRARIES = re.compile(
+    r"^\.\./|/tests/|^zstandard/.*cffi|^numpy\.libs/"
+    r"|^numpy/(distutils|f2py|fft|ma|polynomial|random|testing|_core/_simd)\b"
 )
 # The job's own Python imports these, so they travel as source.
 _FOR_THE_JOB = (("ckptwrap", "__init__.py"), ("ckptwrap", "agents"))
@@ -50,11 +55,12 @@ def build(path: str, environment: Mapping[str, str]) -> Bundle:
         raise Refusal("this ckptwrap is a bundle already; copy the file instead")
     if os.path.isdir(path):
         raise Refusal(f"{path} is a folder; give -o the name of the file to write")
-    modules = dict(_modules())
+    modules = {name: source for name, source in _modules() if name.parts[0] != "numpy"}
     native = {name: source for name, source in modules.items() if name.suffix == ".so"}
-    members = {f"packages/{name}": source.read_bytes() for name, source in native.items()}
-    members["bin/python"] = Path(sys.executable).read_bytes()
+    members = {f"packages/{name}": elf.stripped(source) for name, source in native.items()}
+    members["bin/python"] = elf.stripped(Path(sys.executable))
     members |= _system_libraries(list(native.values()), environment)
+    members[launcher.NUMPY_ARCHIVE] = _numpy_archive(members, environment)
 
     # A package with compiled parts cannot be imported from a zip file.
     unzipped = {"ckptwrap", *(name.parts[0] for name in native)}
@@ -69,7 +75,7 @@ def build(path: str, environment: Mapping[str, str]) -> Bundle:
                 zipped.writestr(zipfile.ZipInfo(f"{name}c"), _bytecode(name, source))
     members["python.zip"] = archive.getvalue()
 
-    payload = _tar(members)
+    payload = gzip.compress(_tar(members), compresslevel=6, mtime=0)
     script = Path(__file__).with_name("launcher.sh").read_text()
     settings = {
         "MACHINE": platform.machine(),
@@ -81,6 +87,25 @@ def build(path: str, environment: Mapping[str, str]) -> Bundle:
     with files.replacing(path, 0o777) as descriptor:
         files.write_at(descriptor, content, 0)
     return Bundle(path, len(content), platform.machine())
+
+
+def _numpy_archive(others: Mapping[str, bytes], environment: Mapping[str, str]) -> bytes:
+    """Few jobs need NumPy, and it is as large as all the rest, so it is unpacked on demand."""
+    modules = {name: source for name, source in _modules() if name.parts[0] == "numpy"}
+    native = {name: source for name, source in modules.items() if name.suffix == ".so"}
+    libraries = _system_libraries(list(native.values()), environment)
+    if any("libmkl" in name for name in libraries):
+        raise Refusal(
+            "this Python's NumPy uses MKL, which cannot be bundled. Install ckptwrap in an "
+            "environment of its own, made with python -m venv"
+        )
+    members = {name: data for name, data in libraries.items() if name not in others}
+    for name, source in modules.items():
+        if name in native:
+            members[f"packages/{name}"] = elf.stripped(source)
+        else:
+            members[f"packages/{name}c"] = _bytecode(name, source)
+    return zstandard.compress(_tar(members), 9)
 
 
 def _modules() -> Iterator[tuple[Path, Path]]:
@@ -98,7 +123,7 @@ def _modules() -> Iterator[tuple[Path, Path]]:
         yield source.relative_to(package.parent), source
     for distribution in _requirements("ckptwrap"):
         for file in distribution.files or ():
-            if file.suffix in (".py", ".so") and not {"..", "tests"} & set(file.parts):
+            if file.suffix in (".py", ".so") and not _UNUSED_IN_LIBRARIES.search(str(file)):
                 yield Path(file), Path(file.locate())
 
 
@@ -119,7 +144,7 @@ def _system_libraries(extensions: list[Path], environment: Mapping[str, str]) ->
         libraries = examine(str(binary), environment).libraries | libraries
     libraries.pop(os.path.basename(interpreter.loader), None)
     libraries["loader"] = interpreter.loader
-    return {f"lib/{os.path.basename(n)}": Path(each).read_bytes() for n, each in libraries.items()}
+    return {f"lib/{os.path.basename(n)}": elf.stripped(Path(x)) for n, x in libraries.items()}
 
 
 def _bytecode(name: Path, source: Path) -> bytes:
@@ -135,4 +160,4 @@ def _tar(members: Mapping[str, bytes]) -> bytes:
             member = tarfile.TarInfo(name)
             member.size, member.mode = len(data), 0o700
             tar.addfile(member, io.BytesIO(data))
-    return gzip.compress(archive.getvalue(), compresslevel=6, mtime=0)
+    return archive.getvalue()

@@ -1,7 +1,9 @@
 """What one ELF file asks of the loader, and what it offers."""
 
+import io
 import os
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from elftools.common.exceptions import ELFError
@@ -61,3 +63,10 @@ def _describe(path: str, elf: ELFFile) -> Elf:
     machine = f"{elf.elfclass}-bit {'x86-64' if architecture == 'x64' else architecture}"
     needed, rpath, runpath = tags.values()
     return Elf(path, machine, loader, needed, rpath, runpath, needed_versions, defined_versions)
+
+
+def stripped(path: Path) -> bytes:
+    """Only what the loader maps. Symbols for debugging, which follow it, can be most of a file."""
+    data = path.read_bytes()
+    segments = ELFFile(io.BytesIO(data)).iter_segments()
+    return data[: max(each["p_offset"] + each["p_filesz"] for each in segments)]

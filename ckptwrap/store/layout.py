@@ -13,13 +13,13 @@ from ckptwrap.messages import Refusal
 from ckptwrap.store.records import Extent, Manifest
 
 MAGIC = b"ckptwrap"
-VERSION = 1
+VERSION = 2
 HEADER_OFFSETS = (0, 4096)  # a disk sector apart, so that one torn write cannot hit both
 HEADER_BYTES = 128
 DATA_OFFSET = HEADER_OFFSETS[1] + HEADER_BYTES
-CHUNK_BYTES = 1 << 20
+MOST_CHUNK_BYTES = 4 << 20
 MAX_MANIFEST_BYTES = 1 << 29
-NOWHERE: Extent = (0, 0, 0)
+NOWHERE = Extent(0, 0, 0)
 
 checksum = xxhash.xxh3_64_intdigest
 
@@ -53,7 +53,7 @@ class Header(NamedTuple):
 
 
 def encode_header(header: Header) -> bytes:
-    places = (*header.newest, *header.previous, *header.origin)
+    places = (*header.newest[:3], *header.previous[:3], *header.origin[:3])
     body = _FIELDS.pack(MAGIC, VERSION, header.flags, header.sequence, header.end, *places)
     return body + checksum(body).to_bytes(8, "little")
 
@@ -64,9 +64,9 @@ def decode_header(data: bytes) -> Header | None:
     if not body.startswith(MAGIC) or stored != checksum(body).to_bytes(8, "little"):
         return None
     _, version, flags, sequence, end, *numbers = _FIELDS.unpack(body)
-    if version != VERSION:
+    if version > VERSION:  # each format so far only adds to the one before
         raise Refusal(f"the checkpoint has format {version}; open it with a newer ckptwrap")
-    places = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
+    places = map(Extent, numbers[::3], numbers[1::3], numbers[2::3])
     return Header(Flags(flags), sequence, end, *places)
 
 
@@ -76,7 +76,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return zlib.compress(text.encode(), 1)
 
 
-def decode_manifest(data: bytes) -> Manifest:
+def decode_manifest(data: memoryview) -> Manifest:
     try:
         text = zlib.decompressobj().decompress(data, MAX_MANIFEST_BYTES)
         return msgspec.convert(json.loads(text), Manifest)

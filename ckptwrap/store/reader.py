@@ -1,20 +1,37 @@
 """Reading a checkpoint. Every byte is checked against its checksum on the way out."""
 
+import fcntl
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Literal, NamedTuple
 
 from ckptwrap import files
+from ckptwrap.crew import Crew
 from ckptwrap.messages import Refusal, say
-from ckptwrap.store import layout
+from ckptwrap.store import codecs, layout, slots
 from ckptwrap.store.layout import Damage, Header
 from ckptwrap.store.records import Entry, Extent, Manifest
 
+_BULKY_BYTES = 32 << 20
+
+Sink = Callable[[int, memoryview], None]  # takes the content at an offset
+# How much to check. "files" leaves bulky buffers out: they are checked when they are poured.
+Depth = Literal["files", "stored", "unpacked"]
+
+
+class Piece(NamedTuple):
+    name: str
+    extent: Extent
+    offset: int  # in the content of that name
+    sink: Sink
+
 
 class Reader:
-    def __init__(self, path: str, descriptor: int) -> None:
+    def __init__(self, path: str, descriptor: int, crew: Crew | None = None) -> None:
         self.path = path
+        self.crew = crew or Crew()
         self._descriptor = descriptor
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             raise Refusal(f"{path} is not a file; give the name of a checkpoint file")
@@ -34,17 +51,48 @@ class Reader:
         starts = (os.pread(self._descriptor, len(layout.MAGIC), at) for at in layout.HEADER_OFFSETS)
         return layout.MAGIC in starts
 
-    def read(self, extent: Extent, most: int = layout.CHUNK_BYTES) -> bytes:
-        offset, length, expected = extent
-        if length > most or offset + length > self.size:
-            raise Damage(f"the file ends before byte {offset + length}")
-        data = os.pread(self._descriptor, length, offset)
-        if layout.checksum(data) != expected:
-            raise Damage(f"the {length} bytes at offset {offset} fail their checksum")
+    def stored(self, extent: Extent, slot: memoryview) -> memoryview:
+        """The chunk as it lies in the file."""
+        data = slot[: extent.length]
+        if os.preadv(self._descriptor, [data], extent.offset) != extent.length:
+            raise Damage(f"the file ends before byte {extent.offset + extent.length}")
+        if layout.checksum(data) != extent.checksum:
+            raise Damage(f"the {extent.length} bytes at offset {extent.offset} fail their checksum")
         return data
 
+    def _unpacked(self, extent: Extent, slot: memoryview) -> memoryview:
+        data = self.stored(extent, slot)
+        if not (packing := extent.packing):
+            return data
+        with suppress(ValueError, IndexError):
+            if packing.size <= layout.MOST_CHUNK_BYTES:
+                data = codecs.unpack(packing.codec, data, packing.size)
+                is_right = packing.rounding or layout.checksum(data) == packing.checksum
+                if is_right and len(data) == packing.size:
+                    return data
+        raise Damage(f"the chunk at offset {extent.offset} cannot be unpacked")
+
+    def pour(self, pieces: Sequence[Piece], unpack: bool = True) -> None:
+        """Hands each chunk to its sink, in any order and from several threads."""
+        read = self._unpacked if unpack else self.stored
+        lengths = [each.extent.length for each in pieces]
+        longest = min(max(lengths, default=0), layout.MOST_CHUNK_BYTES)
+
+        def work(queue: Iterator[Piece]) -> None:
+            slot = slots.fresh(longest + 1)
+            for name, extent, offset, sink in queue:
+                try:
+                    data = read(extent, slot)
+                except Damage as damage:
+                    raise Damage(f"in {name}, {damage}") from None
+                sink(offset, data)
+
+        self.crew.run(work, pieces, [each.extent.size for each in pieces] if unpack else lengths)
+
     def manifest(self, place: Extent) -> Manifest:
-        return layout.decode_manifest(self.read(place, layout.MAX_MANIFEST_BYTES))
+        if place.length > min(self.size, layout.MAX_MANIFEST_BYTES):
+            raise Damage(f"the file ends before byte {place.offset + place.length}")
+        return layout.decode_manifest(self.stored(place, memoryview(bytearray(place.length))))
 
     def newest_readable(self) -> Manifest | None:
         """The newest manifest that can be read, whatever the state of the data that it lists."""
@@ -55,18 +103,24 @@ class Reader:
                 continue
         return None
 
-    def whole(self, place: Extent) -> Manifest:
-        """The manifest at `place`, after reading all that it lists."""
+    def whole(self, place: Extent, depth: Depth = "stored") -> Manifest:
+        """The manifest at `place`, after reading what it lists."""
         manifest = self.manifest(place)
-        for entry in manifest.entries():
-            for extent in entry.extents:
-                if extent not in self._checked:
-                    try:
-                        self.read(extent)
-                    except Damage as damage:
-                        raise Damage(f"in {entry.name}, {damage}") from None
-                    self._checked.add(extent)
+        buffers = manifest.step.buffers
+        is_put_off = depth == "files" and sum(each.size for each in buffers) > _BULKY_BYTES
+        skipped = set(map(id, buffers if is_put_off else ()))
+        pieces = {
+            extent: Piece(entry.name, extent, 0, _ignore)
+            for entry in manifest.entries()
+            for extent in entry.extents
+            if extent not in self._checked and id(entry) not in skipped
+        }
+        self.pour(list(pieces.values()), unpack=depth == "unpacked")
+        self._checked.update(pieces)
         return manifest
+
+    def forget_checks(self) -> None:
+        self._checked.clear()
 
     def problems(self) -> list[str]:
         """Everything that is wrong with the headers and with each generation."""
@@ -79,16 +133,16 @@ class Reader:
         roles = {header.origin: "first", header.previous: "fallback", header.newest: "newest"}
         for place in header.generations():
             try:
-                self.whole(place)
+                self.whole(place, "unpacked")
             except Damage as damage:
                 problems.append(f"the {roles[place]} generation is damaged: {damage}")
         return problems
 
-    def newest_whole(self) -> tuple[Extent, Manifest] | None:
+    def newest_whole(self, depth: Depth = "stored") -> tuple[Extent, Manifest] | None:
         """The newest generation with all its data intact. Each that is passed over is reported."""
         for place in self.header.generations():
             try:
-                return place, self.whole(place)
+                return place, self.whole(place, depth)
             except Damage as damage:
                 say(f"a generation of {self.path} is damaged, so it is passed over: {damage}")
         return None
@@ -97,7 +151,7 @@ class Reader:
         """How far, in whole chunks, the file of the entry's name begins as the entry does."""
         shared = 0
         with suppress(FileNotFoundError), open(entry.name, "rb") as file:
-            for _, length, checksum in entry.extents:
+            for length, checksum, _ in (each.content_key for each in entry.extents):
                 if layout.checksum(file.read(length)) != checksum:
                     break
                 shared += length
@@ -106,11 +160,21 @@ class Reader:
     def matches(self, entry: Entry) -> bool:
         return self.shared_length(entry) == entry.size == os.path.getsize(entry.name)
 
-    def content(self, entry: Entry) -> bytes:
-        return b"".join(map(self.read, entry.extents))
+
+def pieces_of(entry: Entry, sink: Sink) -> Iterator[Piece]:
+    offset = 0
+    for extent in entry.extents:
+        yield Piece(entry.name, extent, offset, sink)
+        offset += extent.size
+
+
+def _ignore(offset: int, data: memoryview) -> None:
+    pass
 
 
 @contextmanager
 def reading(path: str) -> Iterator[Reader]:
     with files.opened(path, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
+        with suppress(OSError):  # a running job then overwrites nothing that we may be reading
+            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
         yield Reader(path, descriptor)

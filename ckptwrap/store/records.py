@@ -1,13 +1,40 @@
 """What one generation of a checkpoint says: the manifest."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
 
 Offset = Annotated[int, Meta(ge=0, lt=1 << 62)]
-Extent = tuple[Offset, Offset, int]  # offset, length, checksum
 State = Literal["empty", "resumable", "finished"]
+Codec = Literal["zstd", "numeric", "rounded"]
+
+
+class Packing(NamedTuple):
+    """What a compressed chunk was made from."""
+
+    codec: Codec
+    size: Offset
+    checksum: int
+    rounding: str  # of a lossy one: the kind of float, and the tolerance
+
+
+class Extent(NamedTuple):
+    """Some bytes of the checkpoint file."""
+
+    offset: Offset
+    length: Offset
+    checksum: int
+    packing: Packing | None = None
+
+    @property
+    def size(self) -> int:
+        return self.packing.size if self.packing else self.length
+
+    @property
+    def content_key(self) -> tuple[int, int, str]:
+        """Equal for chunks that can stand for each other."""
+        return self.packing[1:] if self.packing else (self.length, self.checksum, "")
 
 
 class Entry(Struct, omit_defaults=True):
@@ -22,7 +49,11 @@ class Entry(Struct, omit_defaults=True):
 
     @property
     def size(self) -> int:
-        return sum(length for _, length, _ in self.extents)
+        return sum(each.size for each in self.extents)
+
+    @property
+    def is_rounded(self) -> bool:
+        return any(each.packing and each.packing.rounding for each in self.extents)
 
 
 class Identity(Struct):
@@ -86,6 +117,9 @@ class History(Struct):
     run_seconds: float = 0.0
     commit_seconds: float = 0.0
     restart_seconds: float = 0.0
+    disk_rate: float = 0.0  # bytes per second, once a commit has been large enough to tell
+    link_rate: float = 0.0
+    lossy: dict[str, float] = {}  # the largest tolerance that each array has been stored within
     hold_off: float = 0.0  # seconds of the next launch in which a timed request would be futile
     unprotected: str = ""  # why saving has been given up
     ending: Ending | None = None

@@ -3,13 +3,13 @@
 import os
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
-from functools import cache
+from contextlib import suppress
+from functools import partial
 
 from ckptwrap import files
 from ckptwrap.messages import Refusal, some
 from ckptwrap.store import layout
-from ckptwrap.store.reader import Reader
+from ckptwrap.store.reader import Piece, Reader, pieces_of
 from ckptwrap.store.records import Entry
 
 _ORDER = {"folder": 0, "file": 1, "link": 2}  # links come last, so nothing is written through one
@@ -23,16 +23,17 @@ def restore(reader: Reader, entries: Iterable[Entry], locate: Callable[[str], st
     ordered = sorted(entries, key=lambda entry: _ORDER[entry.kind])
     placed = [(entry, locate(entry.name)) for entry in ordered]
     folders = [(entry, path) for entry, path in placed if entry.kind == "folder"]
-    for entry, path in placed:
-        os.makedirs(path if entry.kind == "folder" else os.path.dirname(path) or ".", exist_ok=True)
+    for folder in {x if entry.kind == "folder" else os.path.dirname(x) for entry, x in placed}:
+        os.makedirs(folder or os.curdir, exist_ok=True)
     for _, path in folders:
         if not os.access(path, os.W_OK | os.X_OK):
             os.chmod(path, 0o700)
     # If this machine's clock is behind, what the program writes next must still be the newest.
     skew = max(max((entry.modified for entry in ordered), default=0) - time.time_ns(), 0)
+    regular = ((entry, path) for entry, path in placed if entry.kind == "file")
+    reader.pour([piece for each in regular for piece in _missing_pieces(*each)])
     for entry, path in placed:
         if entry.kind == "file":
-            _restore_content(reader, entry, path)
             _restore_attributes(path, entry.mode, entry.modified and entry.modified - skew)
         elif entry.kind == "link":
             with suppress(FileNotFoundError):
@@ -42,26 +43,23 @@ def restore(reader: Reader, entries: Iterable[Entry], locate: Callable[[str], st
         _restore_attributes(path, entry.mode, 0)
 
 
-def _restore_content(reader: Reader, entry: Entry, path: str) -> None:
-    """A file that is right already is only read."""
-    with ExitStack() as stack:
-        present = stack.enter_context(files.opened(path, os.O_RDONLY | os.O_CREAT, 0o600))
+def _missing_pieces(entry: Entry, path: str) -> list[Piece]:
+    """Makes the file, no longer than the entry. One that is right already is only read."""
+    pieces = list(pieces_of(entry, partial(files.write_into, path)))
+    with files.opened(path, os.O_RDONLY | os.O_CREAT, 0o600) as present:
+        size = os.fstat(present).st_size
 
-        @cache
-        def target() -> int:
-            if not os.access(path, os.W_OK):
-                os.chmod(path, 0o600)
-            return stack.enter_context(files.opened(path, os.O_WRONLY))
+        def is_there(piece: Piece) -> bool:
+            length, checksum, _ = piece.extent.content_key
+            fits = piece.offset + length <= size and length <= layout.MOST_CHUNK_BYTES
+            return fits and layout.checksum(os.pread(present, length, piece.offset)) == checksum
 
-        offset = 0
-        for extent in entry.extents:
-            _, length, checksum = extent
-            data = os.pread(present, min(length, layout.CHUNK_BYTES), offset)
-            if len(data) != length or layout.checksum(data) != checksum:
-                files.write_at(target(), reader.read(extent), offset)
-            offset += length
-        if os.fstat(present).st_size > offset:
-            os.ftruncate(target(), offset)
+        missing = [each for each in pieces if not is_there(each)] if size else pieces
+    if (missing or size > entry.size) and not os.access(path, os.W_OK):
+        os.chmod(path, 0o600)
+    if size > entry.size:
+        os.truncate(path, entry.size)
+    return missing
 
 
 def _restore_attributes(path: str, mode: int, modified: int) -> None:

@@ -1,41 +1,41 @@
-"""Writing a checkpoint: appending chunks, committing generations, reclaiming dead space."""
+"""Writing a checkpoint: committing generations, and reclaiming dead space."""
 
 import errno
 import fcntl
 import os
-import stat
-from collections.abc import Callable, Iterable, Iterator
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ckptwrap import files
+from ckptwrap.crew import Crew
 from ckptwrap.messages import Refusal
 from ckptwrap.store import layout
+from ckptwrap.store.chunking import File, Source
+from ckptwrap.store.intake import Intake, Policy
 from ckptwrap.store.layout import Damage, Flags, Header
-from ckptwrap.store.reader import Reader
+from ckptwrap.store.reader import Piece, Reader
 from ckptwrap.store.records import Entry, Extent, Manifest
+from ckptwrap.store.space import Space
 
 _MODE = 0o600
-_HEAD_BYTES = 4096  # a growing file may keep a count in its header, so that is a chunk of its own
-_MOST_SHORT_CHUNKS = 64
 _NEGLIGIBLE_BYTES = 1 << 16
-
-Read = Callable[[int, int], bytes | bytearray]  # from an offset, a length
+_FLOCK = struct.Struct("hhqqi4x")
 
 
 class Writer(Reader):
     """The one process that may change a checkpoint.
 
-    Chunks are only ever appended. They belong to the checkpoint once a header points at a manifest
-    that lists them, so a crash at any moment leaves the last commit whole.
+    Nothing that the header leads to is ever overwritten. New chunks belong to the checkpoint once
+    a header points at a manifest that lists them, so a crash at any moment leaves the last commit.
     """
 
-    def __init__(self, path: str, out_of_time: Callable[[], bool] = lambda: False) -> None:
-        super().__init__(path, _open_locked(path))
-        self._out_of_time = out_of_time
-        self._end = self._committed_end = max(self.size, layout.DATA_OFFSET)
-        self._extents: dict[Extent, set[Extent]] = {}  # of each manifest, to count live bytes
+    def __init__(self, path: str, crew: Crew | None = None) -> None:
+        super().__init__(path, _open_locked(path), crew)
+        self.space = Space(self._descriptor, max(self.size, layout.DATA_OFFSET))
+        self.policy = Policy()
+        self._extents: dict[Extent, set[Extent]] = {}  # of each manifest
         self._may_reuse = True
-        self._by_content: dict[tuple[int, int], Extent] = {}
         status = os.fstat(self._descriptor)
         if status.st_size and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
             self.close()
@@ -47,80 +47,20 @@ class Writer(Reader):
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def put_file(
-        self, name: str, earlier: Entry | None, size: int | None = None, append_only: bool = False
-    ) -> Entry:
-        """Store the first `size` bytes of a file, sharing the chunks that `earlier` still matches.
+    def intake(self, sources: Sequence[Source], stored: Iterable[Extent] = ()) -> Intake:
+        """Buffers may share the `stored` chunks."""
+        if not self._may_reuse:
+            sources, stored = [each._replace(earlier=()) for each in sources], ()
+        return Intake(self.space, self.crew, self.policy, sources, stored)
 
-        If the file is `append_only`, only the two ends of what `earlier` holds are read.
-        """
-        with files.opened(name) as source:
-            status = os.fstat(source)
-            size = status.st_size if size is None else size
+    def put_files(self, wanted: Sequence[File]) -> list[Entry]:
+        intake = self.intake([each.source() for each in wanted])
+        intake.read()
+        return [each.entry(extents) for each, extents in zip(wanted, intake.finish(), strict=True)]
 
-            def read(offset: int, length: int) -> bytes:
-                data = os.pread(source, length, offset)
-                if len(data) != length:
-                    raise OSError(errno.EIO, "it shrank while it was being saved", name)
-                return data
-
-            if append_only and earlier and earlier.extents:
-                _, length, checksum = earlier.extents[-1]
-                append_only = earlier.size <= size and (
-                    layout.checksum(read(earlier.size - length, length)) == checksum
-                )
-            extents = self._put(read, size, earlier, append_only, None)
-        mode = stat.S_IMODE(status.st_mode)
-        return Entry(name, mode=mode, modified=status.st_mtime_ns, extents=extents)
-
-    def offer_for_sharing(self, entries: Iterable[Entry]) -> None:
-        """The buffers that are put next may share chunks with these, and with each other."""
-        extents = (each for entry in entries for each in entry.extents if self._may_reuse)
-        self._by_content = {each[1:]: each for each in extents}
-
-    def put_buffer(self, name: str, size: int, read: Read, earlier: Entry | None) -> Entry:
-        return Entry(name, extents=self._put(read, size, earlier, False, self._by_content))
-
-    def _put(
-        self,
-        read: Read,
-        size: int,
-        earlier: Entry | None,
-        trust: bool,
-        known: dict[tuple[int, int], Extent] | None,
-    ) -> list[Extent]:
-        candidates = iter(_worth_sharing(earlier.extents) if earlier and self._may_reuse else ())
-        extents = []
-        offset = 0
-        while offset < size:
-            if self._out_of_time():
-                raise TimeoutError(errno.ETIMEDOUT, "the grace time ran out")
-            old = next(candidates, None)
-            length = min(size - offset, layout.CHUNK_BYTES if offset else _HEAD_BYTES)
-            length = min(length, old[1]) if old else length
-            if old and length == old[1] and trust and offset >= _HEAD_BYTES:
-                extents.append(old)
-            else:
-                data = read(offset, length)
-                checksum = layout.checksum(data)
-                if old and old[1:] == (length, checksum):
-                    extents.append(old)
-                elif known is None:
-                    extents.append(self._append(data, checksum))
-                else:
-                    extents.append(known.get((length, checksum)) or self._append(data, checksum))
-                    known[length, checksum] = extents[-1]
-            offset += length
-        return extents
-
-    def _append(self, data: bytes | bytearray, checksum: int) -> Extent:
-        files.write_at(self._descriptor, data, self._end)
-        self._end += len(data)
-        return self._end - len(data), len(data), checksum
-
-    def _append_manifest(self, manifest: Manifest) -> Extent:
+    def _put_manifest(self, manifest: Manifest) -> Extent:
         data = layout.encode_manifest(manifest)
-        place = self._append(data, layout.checksum(data))
+        place = Extent(self.space.put(data), len(data), layout.checksum(data))
         self._extents[place] = _extents_of(manifest)
         return place
 
@@ -129,15 +69,26 @@ class Writer(Reader):
         """False from the discovery of damage until a commit has written everything anew."""
         return self._may_reuse
 
-    @property
-    def uncommitted(self) -> int:
-        return self._end - self._committed_end
-
     def discard(self) -> None:
-        """Give back the space of everything put since the last commit."""
-        self._end = self._committed_end
+        """Forget everything put since the last commit. What is put next may fill dead space."""
+        self.space.discard()
+        self.space.offer_holes(lambda: None if self._is_being_read() else self._live(self.header))
+
+    def _is_being_read(self) -> bool:
+        """A reader may still go by an older header."""
         with suppress(OSError):
-            os.ftruncate(self._descriptor, self._end)
+            wanted = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 1, 0)
+            kind, *_ = _FLOCK.unpack(fcntl.fcntl(self._descriptor, fcntl.F_GETLK, wanted))
+            return bool(kind == fcntl.F_RDLCK)
+        return False
+
+    def _live(self, header: Header) -> set[Extent]:
+        places = header.generations()
+        for place in places:
+            if place not in self._extents:
+                with suppress(Damage):
+                    self._extents[place] = _extents_of(self.manifest(place))
+        return set(places).union(*(self._extents.get(place, ()) for place in places))
 
     def commit(self, manifest: Manifest, flags: Flags) -> None:
         """Durably add a generation. The one that was newest becomes the fallback."""
@@ -150,16 +101,15 @@ class Writer(Reader):
         self._publish(manifest, self.header, flags)
 
     def _publish(self, manifest: Manifest, header: Header, flags: Flags) -> None:
-        newest = self._append_manifest(manifest)
-        os.fdatasync(self._descriptor)
+        newest = self._put_manifest(manifest)
         self._write_header(header._replace(newest=newest, flags=header.flags | flags))
 
     def _write_header(self, header: Header) -> None:
-        header = header._replace(sequence=header.sequence + 1, end=self._end)
+        self.space.sync()
+        header = header._replace(sequence=header.sequence + 1, end=self.space.end)
         data = layout.encode_header(header)
         # A stale or damaged copy is overwritten first, so that a good one is on disk throughout.
         first, second = (1, 0) if self.header_copies[1] != self.header else (0, 1)
-        self._committed_end = self._end  # even a failed write may reach the disk
         files.write_at(self._descriptor, data, layout.HEADER_OFFSETS[first])
         os.fdatasync(self._descriptor)
         files.write_at(self._descriptor, data, layout.HEADER_OFFSETS[second])
@@ -174,12 +124,13 @@ class Writer(Reader):
     @contextmanager
     def _rewriting(self) -> Iterator[Reader]:
         """Write to a new file, which replaces the old one if the block succeeds. Yields the old."""
-        old, before = Reader(self.path, self._descriptor), vars(self).copy()
+        old, before = Reader(self.path, self._descriptor, self.crew), vars(self).copy()
         try:
             with files.replacing(os.path.realpath(self.path), _MODE) as descriptor:
                 self._descriptor = os.dup(descriptor)
                 _lock(self._descriptor, self.path)
-                self._end = self._committed_end = layout.DATA_OFFSET
+                self.space = Space(self._descriptor, layout.DATA_OFFSET)
+                self.space.cache_room = before["space"].cache_room
                 self._extents, self._checked = {}, set()
                 yield old
         except BaseException:
@@ -193,7 +144,7 @@ class Writer(Reader):
         """Replace the whole checkpoint with the one generation that `build` puts together."""
         with self._rewriting():
             manifest, flags = build()
-            place = self._append_manifest(manifest)
+            place = self._put_manifest(manifest)
             self._write_header(Header(flags, self.header.sequence, newest=place, origin=place))
         return manifest
 
@@ -205,48 +156,56 @@ class Writer(Reader):
             aside = f"{self.path}.damaged{number}"
         os.rename(self.path, aside)
         self.close()
-        Reader.__init__(self, self.path, _open_locked(self.path))
+        Writer.__init__(self, self.path, self.crew)
         return aside
 
-    def compact(self, tolerance: float) -> bool:
+    def compact(self, tolerance: float, most_fallback_bytes: float = float("inf")) -> bool:
         """Reclaim dead space if it exceeds `tolerance` times the live data.
 
-        If it returns True the chunks have moved, and manifests in memory are out of date.
+        A fallback that takes more room than is given counts as dead. If it returns True the chunks
+        have moved, and manifests in memory are out of date.
         """
-        places = self.header.generations()
-        for place in places:
-            if place not in self._extents:
-                with suppress(Damage):
-                    self._extents[place] = _extents_of(self.manifest(place))
-        live = sum(length for _, length, _ in set(places).union(*self._extents.values()))
+        header = self.header
+        live = _length(self._live(header))
+        if live > most_fallback_bytes:
+            alone = header._replace(previous=layout.NOWHERE)
+            if live - (least := _length(self._live(alone))) > most_fallback_bytes:
+                header, live = alone, least
         if self.size - layout.DATA_OFFSET - live <= max(live * tolerance, _NEGLIGIBLE_BYTES):
             return False
         try:
             with self._rewriting() as old:
-                self._copy_generations(old)
+                self._copy_generations(old, header)
         except Damage as damage:
             self._may_reuse = False
             raise OSError(errno.EIO, f"it is damaged on disk: {damage}", self.path) from None
         return True
 
-    def _copy_generations(self, old: Reader) -> None:
+    def _copy_generations(self, old: Reader, header: Header) -> None:
+        offsets: dict[int, int] = {}
+
+        def move(offset: int, data: memoryview) -> None:
+            offsets[offset] = self.space.put(data)
+
         moved: dict[Extent, Extent] = {}
-        header = self.header
         # Oldest first: a file that is cut short then loses its newest generation, not all of them.
         for place in reversed(header.generations()):
             try:
                 manifest = old.manifest(place)
-                for entry in manifest.entries():
-                    for extent in entry.extents:
-                        if extent not in moved:
-                            if self._out_of_time():
-                                raise TimeoutError(errno.ETIMEDOUT, "the grace time ran out")
-                            moved[extent] = self._append(old.read(extent), extent[2])
-                    entry.extents = [moved[extent] for extent in entry.extents]
-                moved[place] = self._append_manifest(manifest)
+                pieces = {
+                    each.offset: Piece(entry.name, each, each.offset, move)
+                    for entry in manifest.entries()
+                    for each in entry.extents
+                    if each.offset not in offsets
+                }
+                old.pour(list(pieces.values()), unpack=False)
             except Damage:
                 if place == header.newest:
                     raise
+                continue
+            for entry in manifest.entries():
+                entry.extents = [Extent(offsets[each.offset], *each[1:]) for each in entry.extents]
+            moved[place] = self._put_manifest(manifest)
         newest, previous, origin = (
             moved.get(place, layout.NOWHERE)
             for place in (header.newest, header.previous, header.origin)
@@ -254,18 +213,12 @@ class Writer(Reader):
         self._write_header(header._replace(newest=newest, previous=previous, origin=origin))
 
 
+def _length(extents: Iterable[Extent]) -> int:
+    return sum(each.length for each in extents)
+
+
 def _extents_of(manifest: Manifest) -> set[Extent]:
     return {extent for entry in manifest.entries() for extent in entry.extents}
-
-
-def _worth_sharing(extents: list[Extent]) -> list[Extent]:
-    """A growing file gains a short chunk at each commit. A long run of them is written as one."""
-    keep = len(extents)
-    total = 0
-    while keep and total + extents[keep - 1][1] <= layout.CHUNK_BYTES:
-        keep -= 1
-        total += extents[keep][1]
-    return extents[:keep] if len(extents) - keep > _MOST_SHORT_CHUNKS else extents
 
 
 def _open_locked(path: str) -> int:

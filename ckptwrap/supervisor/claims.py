@@ -50,9 +50,11 @@ class Claims:
         for name in filter(os.path.isfile, names):
             self._journal.note(name, "unlink")
 
-    def copy_of(self, name: str) -> str:
-        first = next((each for each in self._journal.records() if each[1] == name), ("", "", ""))
-        return os.path.join(self._folder, first[2]) if first[0] == journal.COPY else ""
+    def copies(self) -> dict[str, str]:
+        """Where the files are kept as they were before their first change."""
+        first = {name: (kind, detail) for kind, name, detail in reversed(self._journal.records())}
+        kept = ((name, detail) for name, (kind, detail) in first.items() if kind == journal.COPY)
+        return {name: os.path.join(self._folder, detail) for name, detail in kept}
 
     def seal(self, generation: int | None) -> None:
         """The program has stopped. With a generation, it has written nothing since that commit."""
@@ -83,6 +85,11 @@ class Claims:
             for name in changed & logs & saved.keys()
             if self.was_still and store.shared_length(saved[name]) == saved[name].size
         }
+
+    def beat(self) -> float:
+        """The program is still running. Returns the seconds until that must be said again."""
+        self._journal.beat()
+        return journal.HEARTBEAT_SECONDS
 
     def break_seal(self) -> None:
         remove(os.path.join(self._folder, _SEAL))

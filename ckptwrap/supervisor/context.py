@@ -1,6 +1,7 @@
 """Everything about one job that stays fixed while ckptwrap runs it."""
 
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -11,6 +12,8 @@ from ckptwrap.options import CONFIG_FILE, Options
 from ckptwrap.schedulers.base import Scheduler
 from ckptwrap.supervisor import identity
 from ckptwrap.supervisor.claims import Claims
+from ckptwrap.supervisor.headroom import Headroom
+from ckptwrap.supervisor.lossy import Lossy
 from ckptwrap.supervisor.program import Program
 from ckptwrap.supervisor.workspace import Workspace
 
@@ -27,8 +30,11 @@ class Context:
     def __init__(
         self, argv: list[str], options: Options, scheduler: Scheduler, environment: dict[str, str]
     ) -> None:
+        self.started = time.time()
         self.options = options
         self.scheduler = scheduler
+        self.headroom = Headroom(scheduler.memory)
+        self.lossy = Lossy(options)
         self.checkpoint = checkpoint_path(argv, options, scheduler)
         self.scratch = f"{files.OWN_PREFIX}-{files.short_hash(self.checkpoint)}"
         self._own_names = {self.checkpoint, CONFIG_FILE, *_output_streams()}

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ckptwrap.messages import Refusal, say, some
 from ckptwrap.store.layout import Damage, Flags
+from ckptwrap.store.reader import Depth
 from ckptwrap.store.records import Ending, History, Identity, Manifest, Step
 from ckptwrap.store.restore import restore
 from ckptwrap.store.writer import Writer
@@ -24,6 +25,17 @@ class Recovery:
         self._scheduler = context.scheduler
         self.is_new_job = False
         self._stdout_at_launch: int | None = None
+        self._depth: Depth = "files"
+
+    def doubt(self, damage: Damage) -> None:
+        """It has shown during a resume, so the next recovery checks everything beforehand."""
+        if self._depth == "unpacked":
+            raise Refusal(
+                f"{self._store.path} reads differently each time ({damage}). Copy it to another "
+                "disk, and run the same command there"
+            )
+        self._depth = "unpacked"
+        self._store.forget_checks()
 
     def recover(self) -> Manifest:
         """The generation to go on from. If it is `finished`, the program must not be run."""
@@ -36,7 +48,7 @@ class Recovery:
         if known.step.state == "finished":
             return known if self._keep_results(known.step) else self._begin()
 
-        place, best = self._store.newest_whole() or (None, None)
+        place, best = self._store.newest_whole(self._depth) or (None, None)
         is_damaged = place != self._store.header.newest
         manifest = best or replace(known, steps=[_unstarted(known.step)])
         step, history = manifest.step, manifest.history

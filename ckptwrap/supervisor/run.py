@@ -9,11 +9,13 @@ from functools import partial
 from typing import Literal
 
 from ckptwrap import schedulers
+from ckptwrap.crew import Crew
 from ckptwrap.drivers.base import Exit, Running, Verdict
 from ckptwrap.files import Signature
 from ckptwrap.messages import NOT_FOUND, NOTHING_SAVED, SAVED, Refusal, StartOver, say
 from ckptwrap.options import Options
 from ckptwrap.processes import ProcessTree
+from ckptwrap.store.layout import Damage
 from ckptwrap.store.writer import Writer
 from ckptwrap.supervisor.context import Context, checkpoint_path
 from ckptwrap.supervisor.deadline import Deadline
@@ -39,7 +41,7 @@ def run(argv: list[str], options: Options, environment: dict[str, str], signals:
     try:
         context = Context(argv, options, scheduler, environment)
         deadline = Deadline(context, signals)
-        with closing(Writer(context.checkpoint, deadline.is_past)) as store:
+        with closing(Writer(context.checkpoint, Crew(scheduler.cpus))) as store:
             status = Supervisor(context, store, signals, deadline).run()
         return status
     finally:
@@ -87,7 +89,7 @@ class Supervisor:
         self._is_restored = not manifest.step.deferred
         self._sources, self._first_setup = Sources(context), None
         context.workspace.setup = {}
-        self._saver = Saver(context, self._store, manifest, self._sources)
+        self._saver = Saver(context, self._store, manifest, self._sources, self._deadline.is_past)
         self._driver.unprotected_reason = (
             self._driver.unprotected_reason or manifest.history.unprotected
         )
@@ -106,6 +108,10 @@ class Supervisor:
             say(f"starting over: {reason}")
             self._recovery.start_over(manifest, "" if reason.is_asked_for else str(reason))
             return None
+        except Damage as damage:
+            self._saver.record_ending("restart", time.time())
+            self._recovery.doubt(damage)
+            return None
         except (Refusal, OSError):
             self._end_in_failure()
             raise
@@ -119,7 +125,9 @@ class Supervisor:
         elif driver.unprotected_reason:
             say(f"running unprotected, so an eviction starts it over: {driver.unprotected_reason}")
         else:
-            say(f"protected by the {driver.name} driver ({driver.fidelity}), in {self._store.path}")
+            lossy = ", but for --lossy" if self._context.options.lossy else ""
+            how = f"the {driver.name} driver ({driver.fidelity}{lossy})"
+            say(f"protected by {how}, in {self._store.path}")
 
     def _launch(self) -> int | None:
         context, driver, saver = self._context, self._driver, self._saver

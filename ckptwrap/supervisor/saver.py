@@ -1,9 +1,10 @@
 """Puts snapshots and the job's history into the checkpoint."""
 
+import errno
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
@@ -11,17 +12,23 @@ from msgspec.structs import replace
 
 from ckptwrap import files, globs
 from ckptwrap.drivers.base import Saved, Snapshot
-from ckptwrap.messages import explain, say
+from ckptwrap.messages import Refusal, explain, say
+from ckptwrap.store.chunking import File, Source
 from ckptwrap.store.layout import Flags
+from ckptwrap.store.reader import Sink, pieces_of
 from ckptwrap.store.records import Ending, Entry, History, Manifest, Step
 from ckptwrap.store.writer import Writer
+from ckptwrap.supervisor import pace
 from ckptwrap.supervisor.context import Context
+from ckptwrap.supervisor.overlap import Needless, Overlap
 from ckptwrap.supervisor.sources import Sources
 
 _CLOCK_TICK_NS = 2 * 10**9  # a file this fresh could change again and keep its time stamp
 _DEAD_SPACE_WHILE_RUNNING = 1.0  # as a share of the live data
 _DEAD_SPACE_IN_UPLOAD = 0.1
+_MOST_UPLOADED_FALLBACK_BYTES = 64 << 20
 _MOST_STAGED_BYTES = 64 << 20
+_BULKY_BYTES = 32 << 20
 
 Signatures = dict[str, files.Signature]
 
@@ -39,8 +46,14 @@ class Saver:
     """A failure to save is reported here and goes no further: the last commit stays good."""
 
     def __init__(
-        self, context: Context, store: Writer, manifest: Manifest, sources: Sources
+        self,
+        context: Context,
+        store: Writer,
+        manifest: Manifest,
+        sources: Sources,
+        out_of_time: Callable[[], bool],
     ) -> None:
+        self._out_of_time = out_of_time
         self._context = context
         self._sources = sources
         self._store = store
@@ -74,8 +87,11 @@ class Saver:
 
     def can_restart_in_place(self) -> bool:
         context, digests = self._context, self.manifest.step.baseline.present
-        copies = {name: context.claims.copy_of(name) for name in self.spoiled_inputs()}
-        return all(x and context.workspace.digest(x) == digests[name] for name, x in copies.items())
+        copies = context.claims.copies()
+        return all(
+            name in copies and context.workspace.digest(copies[name]) == digests[name]
+            for name in self.spoiled_inputs()
+        )
 
     def saved_snapshot(self) -> Saved | None:
         step = self.manifest.step
@@ -83,15 +99,40 @@ class Saver:
             return None
         buffers = {entry.name: entry for entry in step.buffers}
         sizes = {name: entry.size for name, entry in buffers.items()}
-        return Saved(step.meta, sizes, lambda name: map(self._store.read, buffers[name].extents))
+
+        def pour(sinks: Mapping[str, Sink]) -> None:
+            pieces = [each for name in sinks for each in pieces_of(buffers[name], sinks[name])]
+            try:
+                self._store.pour(pieces)
+            except ConnectionError:  # the program has ended, which the driver deals with
+                raise
+            except OSError as error:
+                raise Refusal(f"cannot restore the job: {explain(error)}. Try again") from None
+
+        return Saved(step.meta, sizes, pour)
 
     @contextmanager
-    def _reporting_failure(self, what: str) -> Iterator[None]:
+    def _writing(self, what: str, watch: Callable[[], None] | None = None) -> Iterator[None]:
+        """`watch` is called often meanwhile, and may raise Needless."""
+
+        def pulse() -> None:
+            self._context.claims.beat()
+            if self._out_of_time():
+                raise TimeoutError(errno.ETIMEDOUT, "the grace time ran out")
+            if watch:
+                watch()
+
+        crew = self._store.crew
+        before, crew.pulse = crew.pulse, pulse
         try:
             yield
+        except Needless:
+            self._unstage()
         except OSError as error:
             self._unstage()
             self.report_failure(what, error)
+        finally:
+            crew.pulse = before
 
     def report_failure(self, what: str, error: OSError) -> None:
         message = f"could not {what}: {explain(error)}. The last good checkpoint is kept"
@@ -103,23 +144,28 @@ class Saver:
         self._staged = []
         self._store.discard()
 
-    def stage(self, snapshot: Snapshot) -> bool:
+    def stage(self, snapshot: Snapshot, overlap: Overlap | None = None) -> bool:
+        """With an overlap, the program is let go as soon as nothing more is needed from it."""
         self._is_current = False
-        if snapshot.provisional and self.sound and self._store.uncommitted > _MOST_STAGED_BYTES:
+        if (
+            snapshot.provisional
+            and self.sound
+            and self._store.space.uncommitted > _MOST_STAGED_BYTES
+        ):
             self.commit()  # it must be kept, and only a commit lets dead space be reclaimed
         if (snapshot.provisional or snapshot.amends) and self.sound:
             self._staged = [self.sound]
         else:
             self._unstage()
         started = time.monotonic()
-        with self._reporting_failure("save"):
+        self._store.policy = pace.policy(self._context, self.history)
+        with self._writing("save", overlap.pulse if overlap else None):
             old = self._staged[0].step if self._staged else self.manifest.step
             workspace, claims = self._context.workspace, self._context.claims
             if not snapshot.deferred:
                 workspace.setup = {}
             workspace.claimed = claims.names()
             entries, signatures = self._put_files(snapshot, old)
-            earlier = {entry.name: entry for entry in old.buffers}
             own = {entry.name for entry in entries}
             step = replace(
                 old,
@@ -136,12 +182,7 @@ class Saver:
                 step.sources = self._sources.fingerprints(snapshot.sources, own | workspace.claimed)
                 step.strays = self._sources.strays(own, snapshot.has_helpers)
                 step.has_helpers = snapshot.has_helpers
-            self._context.driver.files_are_copied()
-            self._store.offer_for_sharing(old.buffers)
-            step.buffers = [
-                self._store.put_buffer(name, *buffer, earlier.get(name))
-                for name, buffer in snapshot.buffers.items()
-            ]
+            step.buffers = self._put_buffers(snapshot, old, overlap)
             self._staged.append(Staged(snapshot, step, signatures, time.monotonic() - started))
         return bool(self._staged)
 
@@ -157,11 +198,7 @@ class Saver:
         settled_before = time.time_ns() - _CLOCK_TICK_NS
         entries, signatures = [], {}
         appended = {globs.relative(name): size for name, size in snapshot.appended.items()}
-        for name, size in appended.items():
-            if size:
-                entries.append(
-                    self._store.put_file(name, earlier.get(name), size, append_only=True)
-                )
+        unread = [File(x, os.stat(x), earlier.get(x), size) for x, size in appended.items() if size]
         for name, status in self._context.workspace.job_files().items():
             if name in appended:
                 continue
@@ -171,12 +208,41 @@ class Saver:
                 entries.append(Entry(name, "link", target=os.readlink(name)))
             else:
                 signature = files.signature(status)
-                unchanged = known.get(name) == signature and self._store.may_reuse
-                entry = earlier.get(name)
-                entries.append(entry if entry and unchanged else self._store.put_file(name, entry))
+                if name in earlier and known.get(name) == signature and self._store.may_reuse:
+                    entries.append(earlier[name])
+                else:
+                    unread.append(File(name, status, earlier.get(name)))
                 if status.st_ctime_ns < settled_before:
                     signatures[name] = signature
-        return entries, signatures
+        self._limit_cache(sum(each.status.st_size for each in unread))
+        entries += self._store.put_files(unread)
+        return sorted(entries, key=lambda entry: entry.name), signatures
+
+    def _put_buffers(self, snapshot: Snapshot, old: Step, overlap: Overlap | None) -> list[Entry]:
+        context, buffers = self._context, snapshot.buffers
+        size = sum(each.size for each in buffers.values())
+        if overlap and not context.driver.lends_memory:
+            overlap.let_go()
+        sources = [
+            Source(
+                each.size, each.read_into, is_buffer=True, tolerance=context.lossy.tolerance(each)
+            )
+            for each in buffers.values()
+        ]
+        self._limit_cache(size)
+        intake = self._store.intake(sources, (x for entry in old.buffers for x in entry.extents))
+        intake.read(overlap.copy_for(size) if overlap and context.driver.lends_memory else None)
+        if overlap:
+            overlap.let_go()
+        stored = zip(buffers, intake.finish(), strict=True)
+        entries = [Entry(name, extents=extents) for name, extents in stored]
+        for name, tolerance in context.lossy.rounded(buffers, entries).items():
+            self.history.lossy[name] = max(self.history.lossy.get(name, 0.0), tolerance)
+        return entries
+
+    def _limit_cache(self, size: int) -> None:
+        if size > _BULKY_BYTES:
+            self._store.space.cache_room = self._context.headroom.room()
 
     def commit(self) -> bool:
         """Make the sound snapshot the newest generation. True if that records new progress."""
@@ -190,9 +256,10 @@ class Saver:
         manifest = Manifest([*self.manifest.steps[:-1], staged.step], history)
         core = set(staged.snapshot.core)
         is_progress = not core or _sums(staged.step, core) != _sums(self.manifest.step, core)
-        with self._reporting_failure("save"):
+        with self._writing("save"):
             self._store.commit(manifest, self._flags(staged.step))
             self.manifest, self._signatures, self._last_failure = manifest, staged.signatures, ""
+            history.disk_rate = self._store.space.rate or history.disk_rate
             history.commit_seconds = staged.seconds + time.monotonic() - started
             self.has_progressed |= is_progress
             self._is_current = True
@@ -211,7 +278,7 @@ class Saver:
         self._counted_until = now
 
     def _amend(self) -> None:
-        with self._reporting_failure("update the checkpoint's history"):
+        with self._writing("update the checkpoint's history"):
             self._store.amend(self.manifest, self._flags(self.manifest.step))
 
     def record_start(self) -> None:
@@ -219,6 +286,7 @@ class Saver:
         history, ending = self.history, self.history.ending
         if ending and ending.how == "restart" and ending.slot == self._context.scheduler.slot:
             history.restart_seconds = max(time.time() - ending.time, 0.0)
+            history.link_rate = pace.link_rate(self._context) or history.link_rate
         elif not ending or ending.how != "failed":
             history.evictions += 1
         if self.manifest.step.state == "resumable":
@@ -239,11 +307,12 @@ class Saver:
             self.history.note(time.time(), how)
         self._amend()
 
-    def compact(self, for_upload: bool = False) -> None:
-        tolerance = _DEAD_SPACE_IN_UPLOAD if for_upload else _DEAD_SPACE_WHILE_RUNNING
-        with self._reporting_failure("reclaim space in the checkpoint"):
+    def compact(self, for_upload: bool = False, watch: Callable[[], None] | None = None) -> None:
+        limits = (_DEAD_SPACE_IN_UPLOAD, _MOST_UPLOADED_FALLBACK_BYTES)
+        with self._writing("reclaim space in the checkpoint", watch):
             started = time.monotonic()
-            if self._store.compact(tolerance):
+            self._limit_cache(self._store.size)
+            if self._store.compact(*(limits if for_upload else [_DEAD_SPACE_WHILE_RUNNING])):
                 self._staged = []  # their chunks were dead space
                 self.history.commit_seconds += time.monotonic() - started
                 self.manifest.steps = self._store.manifest(self._store.header.newest).steps
@@ -268,12 +337,14 @@ class Saver:
             # Left as it is, the checkpoint would have the next run undo the results.
             say(f"the job finished, but that could not be recorded: {explain(error)}")
             os.truncate(self._store.path, 0)
-        with self._reporting_failure("tidy up"):
+        with self._writing("tidy up"):
             self._context.claims.discard()
 
 
 def _sums(step: Step, names: set[str]) -> dict[str, list[int]]:
-    return {x.name: [each[2] for each in x.extents] for x in step.files if x.name in names}
+    return {
+        x.name: [each.content_key[1] for each in x.extents] for x in step.files if x.name in names
+    }
 
 
 def _is_gone(name: str) -> bool:

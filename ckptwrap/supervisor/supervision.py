@@ -10,6 +10,7 @@ from ckptwrap.messages import say
 from ckptwrap.processes import ProcessTree
 from ckptwrap.supervisor.context import Context
 from ckptwrap.supervisor.deadline import Deadline
+from ckptwrap.supervisor.overlap import Needless, Overlap
 from ckptwrap.supervisor.saver import Saver
 from ckptwrap.supervisor.signals import Signals
 from ckptwrap.supervisor.timer import auto_interval
@@ -50,6 +51,7 @@ class Supervision:
         self._signals = signals
         self._deadline = deadline
         self._tree = tree
+        self._overlap = Overlap(context, tree, signals)
         self._state, self._entered = State.WORKING, time.monotonic()
         self._linger = 0.0
         self._compaction_due = False
@@ -88,7 +90,9 @@ class Supervision:
                     self._interval = 0.0  # it is a request to save, and must be counted as one
                 else:
                     tree.send(number)
-            if self._time_in_state() >= self._interval:
+            if self._state is State.WORKING and self._time_in_state() >= self._interval:
+                if driver.lends_memory and not self._context.transport.on_request:
+                    self._overlap.prepare()
                 self._ask_for_save()
             self._collect()
             if self._state is State.LEAVING:
@@ -97,7 +101,8 @@ class Supervision:
             if self._state is State.WORKING:
                 self._compact_if_due()
             descriptors, seconds = driver.wake_on()
-            signals.wait(min(seconds, self._time_to_next_duty()), descriptors)
+            chores = self._overlap.watch(), self._context.claims.beat()
+            signals.wait(min(seconds, self._time_to_next_duty(), *chores), descriptors)
 
     def _ask_for_save(self) -> None:
         if self._state is State.WORKING:
@@ -145,7 +150,8 @@ class Supervision:
 
     def _pursue_save(self, snapshot: Snapshot | None) -> None:
         saver = self._saver
-        if snapshot and not saver.stage(snapshot) and snapshot.answers:
+        self._overlap.has_let_go = False
+        if snapshot and not self._stage(snapshot) and snapshot.answers:
             self._after_save(snapshot, is_progress=False)
         elif (staged := saver.sound) and (
             staged.snapshot.answers
@@ -158,6 +164,14 @@ class Supervision:
             if staged.snapshot.answers:
                 self._after_save(staged.snapshot, is_progress)
 
+    def _stage(self, snapshot: Snapshot) -> bool:
+        if self._signals.eviction or self._context.transport.on_request:
+            return self._saver.stage(snapshot)
+        try:
+            return self._saver.stage(snapshot, self._overlap)
+        finally:
+            self._overlap.end()
+
     def _after_save(self, snapshot: Snapshot, is_progress: bool) -> None:
         options = self._context.options
         if not self._signals.eviction and (options.signal or options.hook):
@@ -165,7 +179,9 @@ class Supervision:
             was_slow = self._time_in_state() > self._interval * _SLOW_ANSWER
             elapsed = time.monotonic() - self._launched
             self._saver.history.hold_off = 2 * elapsed if was_slow or not is_progress else 0.0
-        if self._signals.eviction or (is_progress and self._context.transport.on_request):
+        if self._overlap.has_let_go:  # an eviction that came meanwhile needs a save of its own
+            self._back_to_work()
+        elif self._signals.eviction or (is_progress and self._context.transport.on_request):
             self._linger = snapshot.linger
             self._enter(State.LINGERING)
         else:
@@ -195,4 +211,8 @@ class Supervision:
     def _compact_if_due(self) -> None:
         if self._compaction_due:
             self._compaction_due = False
-            self._saver.compact()
+            self._saver.compact(watch=self._give_way)
+
+    def _give_way(self) -> None:
+        if self._signals.eviction or self._tree.poll() is not None:
+            raise Needless

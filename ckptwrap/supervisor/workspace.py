@@ -8,6 +8,7 @@ from contextlib import suppress
 from ckptwrap import files, globs
 from ckptwrap.files import Signature
 from ckptwrap.messages import Refusal, some
+from ckptwrap.store.chunking import File
 from ckptwrap.store.records import Baseline, Entry, Step
 from ckptwrap.store.restore import restore
 from ckptwrap.store.writer import Writer
@@ -85,13 +86,14 @@ class Workspace:
     def take_baseline(self, store: Writer, job_id: str, overwrites: Iterable[str]) -> Baseline:
         """Record the folder before the first start, with copies of the job's files in it."""
         unread = set(overwrites)
-        present, originals = {}, []
+        present, copied = {}, []
         for name in self.scan():
             declared = self.is_declared(name)
             skip = name in unread or (os.path.islink(name) and not declared)
             present[name] = "" if skip else self.digest(name)
             if declared and present[name]:
-                originals.append(store.put_file(name, None))
+                copied.append(File(name, os.stat(name)))
+        originals = store.put_files(copied)
         return Baseline(job_id, self.private, sorted(self.names), self.patterns, present, originals)
 
     def watch_from(self, step: Step, inputs: Iterable[str]) -> None:

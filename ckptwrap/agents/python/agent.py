@@ -71,7 +71,7 @@ class Agent:
             os._exit(125)
         if role == "stranger":
             return
-        root, journal, marker, redirected, self._saved = details
+        root, journal, marker, redirected, wishes.is_lossy, self._saved = details
         self._tracker = Tracker(root, Journal(journal, root))
         self._tracker.redirected = [number for number, how in redirected if how != "append"]
         for number, how in redirected:
@@ -132,10 +132,9 @@ class Agent:
             self._go()
 
     def _load(self, frame: FrameType) -> Any:
-        def fetch(name: str, parts: list[memoryview]) -> None:
-            self._channel.send("fetch", name)
-            for part in parts:
-                self._channel.read_into(part)
+        def fetch(regions: dict[str, list[tuple[int, int]]]) -> None:
+            self._channel.send("fetch", regions)
+            self._channel.lend_memory()
 
         sizes, old_root = self._saved
         loading = import_own("loading")

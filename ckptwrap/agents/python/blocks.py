@@ -6,14 +6,16 @@ import ctypes
 from bisect import bisect_right
 from typing import Any, Callable, NamedTuple
 
+from ckptwrap.agents.channel import region
+from ckptwrap.agents.python import wishes
 from ckptwrap.agents.python.basics import Call
-from ckptwrap.agents.python.interpreter import memory
 
 _ALIGNMENT = 64  # kept, as it can decide the order in which a vector unit adds
 _SMALL_BYTES = 1 << 16  # smaller blocks share a buffer, unless a variable names them
 _POOL_BYTES = 16 << 20
 
 Recipe = tuple[Callable[..., tuple[Any, int]], tuple[Any, ...]]  # makes an object and its address
+Fetch = Callable[[dict[str, list[tuple[int, int]]]], None]  # fills regions from named buffers
 
 
 class Block(NamedTuple):
@@ -22,12 +24,14 @@ class Block(NamedTuple):
     keeper: Any
     recipe: Recipe
     header: Callable[[], bytes] | None = None  # that makes its bytes a .npy file
+    key: Any = None  # by which `Blocks.note_view` knows it
 
 
 class Buffer(NamedTuple):
     name: str
-    parts: list[memoryview]
-    keeper: Any = None  # of the memory under the parts
+    regions: list[tuple[int, int]]  # addresses and lengths
+    names: list[str]  # that the script has for it
+    keeper: Any  # of that memory
 
 
 class Plan(NamedTuple):
@@ -43,6 +47,7 @@ class Blocks:
         self._blocks: list[Block] = []
         self._loans: list[tuple[int, int, Any]] = []
         self._names: dict[int, str] = {}
+        self._views: dict[Any, list[tuple[Any, Any, int]]] = {}
         self.variable = "", None  # that is being saved: its name and its value
 
     def own(self, block: Block) -> Call:
@@ -52,6 +57,22 @@ class Blocks:
         if block.length >= _SMALL_BYTES or (block.keeper is value and block.header):
             self._names[len(self._blocks) - 1] = name
         return Call(_owned, len(self._blocks) - 1)
+
+    def note_view(self, key: Any, view: Any, kind: Any, length: int) -> None:
+        """An array or tensor shows that many of a block's bytes, as numbers of that kind."""
+        if wishes.is_lossy:
+            self._views.setdefault(key, []).append((view, kind, length))
+
+    def _whole_views(self, block: Block) -> list[int]:
+        """None of them if its bytes are also read as another kind, which rounding would ruin."""
+        views = self._views.get(block.key, [])
+        if not block.header or any(kind != views[0][1] for _, kind, _ in views):
+            return []
+        return [id(view) for view, _, length in views if length == block.length]
+
+    def wholes(self) -> list[int]:
+        """The ids of the objects that stand for a whole block with a buffer of its own."""
+        return [each for index in self._names for each in self._whole_views(self._blocks[index])]
 
     def borrow(self, address: int, length: int, keeper: Any) -> Call:
         """Loads as a buffer, shared with whatever else covered that memory."""
@@ -84,10 +105,10 @@ class Blocks:
         locate = locator()
         return [place for each in self._loans if (place := locate(*each[:2]))]
 
-    def plan(self) -> tuple[Plan, list[Buffer]]:
+    def plan(self, names: dict[int, list[str]]) -> tuple[Plan, list[Buffer]]:
         loans = self._place_loans() if self._loans else []
         assert len(loans) == len(self._loans)
-        groups: list[tuple[str, bytes, list[int]]] = []
+        groups: list[tuple[str, bytearray, list[int]]] = []
         counts: dict[str, int] = {}
 
         def unique(name: str) -> str:
@@ -98,21 +119,23 @@ class Blocks:
         pooled = _POOL_BYTES
         for index, block in enumerate(self._blocks):
             if index in self._names:
-                header = block.header() if block.header else b""
+                header = bytearray(block.header() if block.header else b"")
                 name = f"arrays/{unique(self._names[index])}.{'npy' if header else 'bin'}"
                 groups.append((name, header, [index]))
                 continue
             if pooled >= _POOL_BYTES:
                 pool, pooled = [], 0
-                groups.append((f"python/{unique('small-arrays')}.bin", b"", pool))
+                groups.append((f"python/{unique('small-arrays')}.bin", bytearray(), pool))
             pool.append(index)
             pooled += block.length
         blocks = self._blocks
         layout = [(n, len(head), [(i, blocks[i].length) for i in ids]) for n, head, ids in groups]
-        buffers = [
-            Buffer(name, [memoryview(head), *(memory.span(*blocks[i][:2]) for i in ids)], self)
-            for name, head, ids in groups
-        ]
+        buffers = []
+        for name, head, ids in groups:
+            views = self._whole_views(blocks[ids[0]]) if head else ()
+            known = [each for view in views for each in names.get(view, ())]
+            regions = [region(head), *(blocks[index][:2] for index in ids)]
+            buffers.append(Buffer(name, regions, known, (self, head)))
         return Plan([block.recipe for block in blocks], layout, loans), buffers
 
 
@@ -126,13 +149,18 @@ _made: list[tuple[Any, int]] = []
 _loans: list[tuple[int, int, int]] = []
 
 
-def load(plan: Plan, fetch: Callable[[str, list[memoryview]], None]) -> None:
+def load(plan: Plan, fetch: Fetch) -> None:
     """Make and fill the blocks, for the pickle that is loaded next."""
     _made[:] = [make(*arguments) for make, arguments in plan.recipes]
     _loans[:] = plan.loans
-    for name, header, members in plan.buffers:
-        parts = [memory.span(_made[index][1], length) for index, length in members]
-        fetch(name, [memoryview(bytearray(header)), *parts])
+    unwanted = bytearray(max((header for _, header, _ in plan.buffers), default=0))
+    bin_address, _ = region(unwanted)
+    fetch(
+        {
+            name: [(bin_address, header), *((_made[index][1], length) for index, length in members)]
+            for name, header, members in plan.buffers
+        }
+    )
 
 
 def forget() -> None:

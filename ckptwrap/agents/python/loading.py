@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from types import CellType, CodeType, ModuleType
 from typing import Any, Callable
 
+from ckptwrap.agents.channel import region
 from ckptwrap.agents.python import blocks, settings, surroundings, wishes
 from ckptwrap.agents.python.basics import Call, Mismatch
 from ckptwrap.agents.python.pickler import Unpickler
@@ -24,8 +25,6 @@ from ckptwrap.agents.python.values import definitions
 WORLD, OBJECTS = "python/world.pickle", "python/objects.pickle"
 _ADAPTERS = {"numpy": "arrays", "torch": "tensors", "pandas": "tables", "matplotlib": "plots"}
 _LISTS = ("before_save", "after_restore", "left_out", "trusted")
-
-Fetch = Callable[[str, list[memoryview]], None]
 
 _activations: list[Activation] = []
 _errors: list[BaseException | None] = []
@@ -86,12 +85,14 @@ def _silenced() -> Iterator[None]:
         os.close(original)
 
 
-def load(code: CodeType, sizes: dict[str, int], fetch: Fetch, folders: tuple[str, str]) -> Reentry:
+def load(
+    code: CodeType, sizes: dict[str, int], fetch: blocks.Fetch, folders: tuple[str, str]
+) -> Reentry:
     """`code` is the script as it is now, and `folders` are the job's old folder and its new one."""
 
     def stream(name: str) -> io.BytesIO:
         data = bytearray(sizes[name])
-        fetch(name, [memoryview(data)])
+        fetch({name: [region(data)]})
         return io.BytesIO(relocate(bytes(data), *folders))
 
     header = stream(WORLD)

@@ -15,9 +15,11 @@ from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any
 
+from ckptwrap.agents.channel import region
 from ckptwrap.agents.python import (
     contexts,
     loading,
+    naming,
     origins,
     reading,
     settings,
@@ -118,14 +120,26 @@ class _Snapshot:
             raise _NeedsCare("floats")
         surroundings.check_descriptors(tracker, pickler.open_paths)
 
-        plan, buffers = pickler.blocks.plan()
+        names = naming.find(self._variables(), pickler.blocks.wholes()) if wishes.is_lossy else {}
+        plan, buffers = pickler.blocks.plan(names)
         world = surroundings.describe(tracker)
         header = b"".join(pickle.dumps(each, 5) for each in (world, settings.clocks(), plan))
-        return [
-            Buffer(loading.WORLD, [memoryview(header)]),
-            Buffer(loading.OBJECTS, [pickler.stream.getbuffer()]),
-            *buffers,
-        ]
+        pickles: dict[str, Any] = {
+            loading.WORLD: bytearray(header),
+            loading.OBJECTS: pickler.stream.getbuffer(),
+        }
+        return [*(Buffer(name, [region(x)], [], x) for name, x in pickles.items()), *buffers]
+
+    def _variables(self) -> list[tuple[str, Any]]:
+        """The script's own, then those of the calls in progress, then those of other modules."""
+        modules = origins.user_modules().values()
+        found = list(vars(sys.modules["__main__"]).items())
+        for each in self._activations:
+            pairs = zip(frames.variable_names(each.code), each.slots)
+            found += [(f"{each.code.co_name}.{name}", value) for name, value in pairs]
+        for module in (each for each in modules if each.__name__ != "__main__"):
+            found += [(f"{module.__name__}.{name}", x) for name, x in vars(module).items()]
+        return [each for each in found if not each[0].endswith("__")]
 
     def _dump(self, holder: Any, value: Any) -> None:
         """With no value, it adds what earlier objects have put off."""

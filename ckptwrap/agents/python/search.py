@@ -158,19 +158,16 @@ class Search:
         place = f"{os.path.basename(frame.f_code.co_filename)} line {frame.f_lineno}"
         modules = filter(None, map(origins.file_of, origins.user_modules().values()))
         sources = {*tracker.read, *(tracker.name(os.path.realpath(path)) for path in modules)}
-        sizes = [(each.name, sum(map(len, each.parts))) for each in buffers]
         self._channel.send(
             "snapshot",
             place,
-            sizes,
+            [each[:3] for each in buffers],
             sorted(sources),
             "processes" in wishes.trusted,
             tracker.has_spawned,
         )
         # At an eviction the answer never comes, and none of the script's code runs again.
-        while (request := self._channel.receive())[0] == "send":
-            for part in buffers[request[1]].parts:
-                self._channel.connection.sendall(part)
+        request = self._channel.lend_memory()
         if request[0] == "rejected":
             self._report(request[1])
         tracker.may_have_children &= request[0] != "go"

@@ -15,6 +15,7 @@ trusted: list[str] = []
 at_exit: list[tuple[Any, Any, Any]] = []
 
 request_save: Callable[[], None] | None = None  # set while ckptwrap protects the script
+is_lossy = False  # the user has named arrays, so their names are needed
 
 
 class NotHere(Exception):

@@ -102,7 +102,7 @@ class AmberDriver(Driver):
         coordinates = {}
         seed = 0
         if saved:
-            self._restart = coordinates["-c"] = Restart(b"".join(saved.chunks(_RESTART_BUFFER)))
+            self._restart = coordinates["-c"] = Restart(saved.content(_RESTART_BUFFER))
             if self._rescales:
                 coordinates["-ref"] = self._scaled_reference()
             seed = self._new_seed() if modes.draws_random_numbers(self._mdin) else 0

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ckptwrap.agents.journal import HEARTBEAT_SECONDS, Journal
+from ckptwrap.agents.journal import Journal
 from ckptwrap.drivers import inotify
 from ckptwrap.drivers.base import (
     Driver,
@@ -48,7 +48,6 @@ class MatlabDriver(Driver):
         )
         self.unprotected_reason = self._source.obstacle
         self._notices = Notices()
-        self._journal = Journal(job.journal, os.getcwd())
 
     def prepare(self, saved: Saved | None) -> Launch:
         self._meta = msgspec.convert(saved.meta, Meta) if saved else Meta()
@@ -82,7 +81,7 @@ class MatlabDriver(Driver):
         return os.path.join(self._folder, name)
 
     def wake_on(self) -> tuple[list[int], float]:
-        seconds = min(self._ask_at - time.monotonic(), HEARTBEAT_SECONDS)
+        seconds = self._ask_at - time.monotonic()
         return [self._queue, *([self._openings.queue] if self._openings else [])], seconds
 
     def request_save(self, eviction_signal: int | None) -> None:
@@ -110,7 +109,6 @@ class MatlabDriver(Driver):
         return "the program has not called ckpt_range or ckpt_resume, so it is unprotected so far"
 
     def poll(self) -> Snapshot | None:
-        self._journal.beat()
         if self._openings:
             self._openings.follow()
         if time.monotonic() >= self._ask_at:
@@ -206,17 +204,10 @@ class MatlabDriver(Driver):
             answers=True,
         )
 
-    def files_are_copied(self) -> None:
-        if not self._is_evicting:
-            self._send_on()
-
-    def _send_on(self) -> None:
+    def release(self) -> None:
         if self.is_holding:
             self.is_holding = False
             self._reply()
-
-    def release(self) -> None:
-        self._send_on()
         self._wake()
         while self._obsolete:
             shutil.rmtree(self._obsolete.pop(), ignore_errors=True)

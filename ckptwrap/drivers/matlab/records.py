@@ -1,7 +1,9 @@
 """The records that the helpers write: a folder for each loop, named by its number."""
 
 import os
+import re
 import shutil
+from functools import partial
 
 from ckptwrap import files
 from ckptwrap.drivers.base import Buffer, Saved
@@ -12,15 +14,17 @@ class Records:
     def __init__(self, folder: str, saved: Saved | None) -> None:
         self._folder, self._new = os.path.join(folder, "records"), os.path.join(folder, "new")
         os.makedirs(self._folder)
+        sinks = {}
         for name in saved.sizes if saved else ():
-            assert saved
             loop, _, leaf = name.partition(os.sep)
             if not loop.removeprefix("loop").isdigit() or os.sep in leaf:
                 raise Refusal(f"the checkpoint holds {name}, which is no record of a loop")
             path = os.path.join(self._folder, loop.removeprefix("loop"), leaf)
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "wb") as file:
-                file.writelines(saved.chunks(name))
+            open(path, "wb").close()
+            sinks[name] = partial(files.write_into, path)
+        if saved:
+            saved.pour(sinks)
 
     def numbers(self) -> list[int]:
         return sorted(map(int, os.listdir(self._folder)))
@@ -51,8 +55,7 @@ class Records:
 
 
 def _buffer(path: str) -> Buffer:
-    def read(offset: int, length: int) -> bytes:
-        with files.opened(path) as descriptor:
-            return os.pread(descriptor, length, offset)
-
-    return Buffer(os.path.getsize(path), read)
+    # The parts of a complex array are numbered, and end in .real and .imag. They have no name.
+    array = re.fullmatch(r"([\w.]+?)(-\d+)?\.npy", os.path.basename(path))
+    names = dict.fromkeys((array[1].removeprefix("base."), array[1]) if array else ())
+    return Buffer(os.path.getsize(path), partial(files.read_into, path), list(names))

@@ -13,16 +13,20 @@ from contextlib import suppress
 import msgspec
 
 from ckptwrap import globs
-from ckptwrap.agents.journal import HEARTBEAT_SECONDS, Journal
 from ckptwrap.drivers.base import Driver, Exit, Job, Launch, Outcome, Saved, Snapshot, Verdict
 from ckptwrap.drivers.notices import Notices
 from ckptwrap.drivers.python import command
+from ckptwrap.drivers.python.memory import Region
 from ckptwrap.drivers.python.peer import Peer
 from ckptwrap.drivers.python.shell import ShellEffects
 from ckptwrap.messages import SAVED, StartOver, say
 
 _PROD_SECONDS = 0.25
 _REST_PER_SECOND_SPENT = 50  # so that looking for a safe point costs the script 2 % at most
+
+Offer = tuple[
+    str, list[Region], list[str]
+]  # a buffer, where it lies, and the script's names for it
 
 
 class Meta(msgspec.Struct):
@@ -44,6 +48,7 @@ class Meta(msgspec.Struct):
 class PythonDriver(Driver):
     name = "python"
     caches = ("__pycache__",)
+    lends_memory = True
 
     def __init__(self, job: Job, how: command.Command) -> None:
         super().__init__(job)
@@ -65,7 +70,6 @@ class PythonDriver(Driver):
         self._lasting_obstacle = self._own_obstacle = ""  # of this launch, and of this Python
 
         self._effects = ShellEffects(self._command.script, self.job.journal)
-        self._journal = Journal(self.job.journal, os.getcwd())
         self._marker = os.path.abspath(os.path.join(self.job.scratch, "evicting"))
         address = f"ckptwrap-{os.urandom(16).hex()}"
         self._listener = socket.socket(socket.AF_UNIX)
@@ -84,7 +88,7 @@ class PythonDriver(Driver):
         return [self._listener, *([self._peer.connection] if self._peer else [])]
 
     def wake_on(self) -> tuple[list[int], float]:
-        seconds = _PROD_SECONDS if self._is_wanted else HEARTBEAT_SECONDS
+        seconds = _PROD_SECONDS if self._is_wanted else math.inf
         if self._may_ask():
             seconds = min(seconds, self._prod_at - time.monotonic())
         return [each.fileno() for each in self._sockets()], seconds
@@ -142,7 +146,6 @@ class PythonDriver(Driver):
         return "only Python is protected, and the script is running something else"
 
     def poll(self) -> Snapshot | None:
-        self._journal.beat()
         while not self.is_holding and (ready := select.select(self._sockets(), [], [], 0)[0]):
             try:
                 if self._peer and self._peer.connection in ready:
@@ -213,20 +216,21 @@ class PythonDriver(Driver):
         # A trap may delete Python's files, so then the signal is left to end Python too.
         marker = "" if self._has_trap else self._marker
         snapshot = (saved.sizes, old.folder) if saved and is_due else None
-        peer.send(role, os.getcwd(), self.job.journal, marker, redirected, snapshot)
+        is_lossy = bool(self.job.options.lossy)
+        peer.send(role, os.getcwd(), self.job.journal, marker, redirected, is_lossy, snapshot)
         if not self._peer:
             self._peer, self._current, self._own_obstacle = peer, meta, obstacle
 
     def _hear(self, peer: Peer, kind: str, *details: object) -> Snapshot | None:
         match kind, details:
-            case "fetch", (str(name),):
+            case "fetch", (dict(regions),):
                 assert self._saved
-                for chunk in self._saved.chunks(name):
-                    peer.connection.sendall(chunk)
+                self._saved.pour({name: peer.memory(each).write for name, each in regions.items()})
+                peer.send("fetched")
             case "ready", _ if not self._is_evicting or not self._saved:
                 self._ready_at, self._saved = time.monotonic(), None
                 self.startup_seconds = self._ready_at - self._launched
-                peer.answer("go")
+                peer.send("go")
             case "refused", (str(difference),):
                 raise self.mismatch(difference)
             case "unloadable", (str(error),):
@@ -241,22 +245,22 @@ class PythonDriver(Driver):
                 self._prod_at = time.monotonic() + rest
             case "snapshot", (
                 str(place),
-                list(sizes),
+                list(buffers),
                 list(sources),
                 bool(allows_processes),
                 bool(spawned),
             ):
                 if not allows_processes and (name := peer.companion()):
-                    peer.answer("rejected", f"another process ({name}) is running. Wait for it")
+                    peer.send("rejected", f"another process ({name}) is running. Wait for it")
                 elif self._is_worth_saving():
                     self._current.has_helpers |= spawned
-                    return self._snapshot(peer, place, sizes, sources)
+                    return self._snapshot(peer, place, buffers, sources)
                 else:
-                    peer.answer("go")
+                    peer.send("go")
         return None
 
     def _snapshot(
-        self, peer: Peer, place: str, sizes: list[tuple[str, int]], sources: list[str]
+        self, peer: Peer, place: str, buffers: list[Offer], sources: list[str]
     ) -> Snapshot:
         self.is_holding = True
         self._notices.clear()
@@ -264,7 +268,7 @@ class PythonDriver(Driver):
         return Snapshot(
             progress=place,
             meta=msgspec.to_builtins(self._committed),
-            buffers={name: peer.buffer(index, size) for index, (name, size) in enumerate(sizes)},
+            buffers={name: peer.buffer(regions, names) for name, regions, names in buffers},
             sources=sources,
             has_helpers=self._current.has_helpers,
             deferred=True,
@@ -275,7 +279,7 @@ class PythonDriver(Driver):
         if self.is_holding and self._peer:
             self.is_holding = False
             with suppress(ConnectionError):
-                self._peer.answer("go")
+                self._peer.send("go")
 
     def conclude(self, ended: Exit) -> Outcome:
         # The agent keeps an eviction from the script, but a shell may have made an exit 0 of it.

@@ -12,6 +12,7 @@ import psutil
 
 from ckptwrap.agents.channel import Channel
 from ckptwrap.drivers.base import Buffer
+from ckptwrap.drivers.python.memory import Memory, Region, Scattered
 from ckptwrap.processes import inode, is_appending
 
 _SOCKET_BYTES = 1 << 20
@@ -24,7 +25,7 @@ class Peer(Channel):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self.pid: int = struct.unpack("3i", credentials)[0]
-        self._unread = 0
+        self._memory = Memory(Channel(connection), self.pid)
 
     def is_descendant(self) -> bool:
         """Anyone on the machine could connect."""
@@ -36,23 +37,12 @@ class Peer(Channel):
         with suppress(ProcessLookupError):
             os.kill(self.pid, signal.SIGURG)  # which is ignored by default, so it can do no harm
 
-    def buffer(self, index: int, size: int) -> Buffer:
-        """It is read from the script's own memory, once and in order, while the script waits."""
+    def memory(self, regions: list[Region]) -> Scattered:
+        return Scattered(self._memory, regions)
 
-        def read(offset: int, length: int) -> bytearray:
-            if not offset:
-                self.send("send", index)
-                self._unread = size
-            self._unread -= length
-            return self.read(length)
-
-        return Buffer(size, read)
-
-    def answer(self, *message: str) -> None:
-        """Lets the script go on, even if a save was given up half way through a buffer."""
-        while self._unread:
-            self._unread -= len(self.read(min(self._unread, _SOCKET_BYTES)))
-        self.send(*message)
+    def buffer(self, regions: list[Region], names: list[str]) -> Buffer:
+        memory = self.memory(regions)
+        return Buffer(memory.size, memory.read_into, names)
 
     def redirections(self) -> tuple[list[tuple[int, str]], str]:
         """Its output descriptors that a shell has pointed at files, and why it cannot be saved."""

@@ -39,8 +39,3 @@ def replace(address: int, value: Any) -> None:
     old = word(address).value
     fill(address, value)
     _release(old)
-
-
-def span(address: int, length: int) -> memoryview:
-    """Memory that someone else keeps alive."""
-    return memoryview((ctypes.c_ubyte * length).from_address(address)).cast("B")

@@ -79,13 +79,15 @@ def _plain_array(pickler: Pickler, array: Any) -> Any:
         if kind.kind != "O" or getattr(lender, "dtype", None) != kind or not lender.flags.forc:
             raise Blocked(f"a view of an array of {kind}", "Make it a copy, with .copy()")
         return Call(_view_of_objects, lender, _address(array) - _address(lender), *form)
+    pickler.blocks.note_view(id(lender), array, kind, array.nbytes if array.flags.forc else 0)
     if lender is array and array.flags.forc:
         # A variable is often a reshaped view of the whole, and that is the shape to extract.
         named = pickler.blocks.variable[1]
         is_whole = isinstance(named, _Array) and named.flags.forc and named.nbytes == array.nbytes
         shown = named if is_whole and _lender(named) is array else array
         recipe, header = (_allocate, form), lambda: _npy_header(shown)
-        return pickler.blocks.own(Block(_address(array), array.nbytes, shown, recipe, header))
+        block = Block(_address(array), array.nbytes, shown, recipe, header, id(array))
+        return pickler.blocks.own(block)
     if isinstance(lender, mmap.mmap):
         raise Blocked("an array in shared or mapped memory", "Use numpy.memmap, or make a copy")
     if isinstance(lender, _Array) and lender.flags.forc:
@@ -216,7 +218,7 @@ def settings() -> Iterator[Call]:
     yield Call(_set_options, options, numpy.geterr())
     yield Call(numpy.seterrcall, numpy.geterrcall())
     if hasattr(numpy.random, "get_bit_generator"):
-        yield Call(numpy.random.set_bit_generator, numpy.random.get_bit_generator())
+        yield Call(vars(numpy.random)["set_bit_generator"], numpy.random.get_bit_generator())
     yield Call(numpy.random.set_state, numpy.random.get_state(legacy=False))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -35,7 +35,11 @@ def _tensor(pickler: Pickler, tensor: Any) -> Reduction:
             raise Blocked(f"a {tensor.layout} {kind.__name__} that needs gradients", _DETACH)
         return NotImplemented
     storage = tensor.untyped_storage()
-    shared = pickler.once(("storage", storage._cdata), storage, lambda: _storage(pickler, storage))
+    key = "storage", storage._cdata
+    length = tensor.numel() * tensor.element_size() if tensor.is_contiguous() else 0
+    pickler.blocks.note_view(key, tensor, tensor.dtype, length)
+    shown = tensor if length == storage.nbytes() else None
+    shared = pickler.once(key, storage, lambda: _storage(pickler, key, storage, shown))
     form = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     origin = tensor.requires_grad if node is None else type(node).__name__
     gradient = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
@@ -43,13 +47,23 @@ def _tensor(pickler: Pickler, tensor: Any) -> Reduction:
     return staged(make, _finish_tensor, gradient, vars(tensor))
 
 
-def _storage(pickler: Pickler, storage: Any) -> Call:
+def _storage(pickler: Pickler, key: Any, storage: Any, whole: Any) -> Call:
     length, device = storage.nbytes(), storage.device
     if device.type == "cpu" and length and not storage.resizable():  # NumPy shares it
         return Call(_borrowed_storage, pickler.blocks.borrow(storage.data_ptr(), length, storage))
     host = storage.cpu()
-    owned = pickler.blocks.own(Block(host.data_ptr(), length, host, (_allocate, (length,))))
-    return Call(_on_device, owned, str(device))
+    is_float = whole is not None and whole.dtype in (torch.float32, torch.float64)
+    header = partial(_npy_header, whole) if is_float else None
+    block = Block(host.data_ptr(), length, host, (_allocate, (length,)), header, key)
+    return Call(_on_device, pickler.blocks.own(block), str(device))
+
+
+def _npy_header(tensor: Any) -> bytes:
+    """By hand, as PyTorch does not need NumPy."""
+    kind, shape = f"<f{tensor.element_size()}", tuple(tensor.shape)
+    text = f"{{'descr': '{kind}', 'fortran_order': False, 'shape': {shape}, }}"
+    text += " " * (-(len(text) + 11) % 64) + "\n"
+    return b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text.encode()
 
 
 def _allocate(length: int) -> tuple[Any, int]:

@@ -1,0 +1,64 @@
+"""Whether and how a chunk is compressed. A codec is imported when it is first needed."""
+
+from typing import NamedTuple
+
+from ckptwrap.store.npy import Form
+from ckptwrap.store.records import Codec
+
+LEAST_PACKED_BYTES = 1 << 12
+_ZSTD_RATE, _NUMERIC_RATE = 400e6, 600e6  # bytes per second, of one thread
+_LEAST_SAVING = 0.1
+_SURE_SAVING = 0.9  # such data compresses faster than any disk writes
+_GOOD_SAVING = 0.5
+_LEAST_LOSSY_SAVING = 0.25
+_SAMPLE_SHARE, _SAMPLE_PARTS = 64, 4
+
+
+class Array(NamedTuple):
+    form: Form
+    tolerance: float = 0.0
+
+
+def pack(data: memoryview, array: Array | None, rate: float) -> tuple[Codec, bytes] | None:
+    """None if it would not pay. `rate` is each thread's share of what the disk or link carries."""
+    if len(data) < LEAST_PACKED_BYTES:
+        return None
+    from ckptwrap.store import zstd
+
+    if array and array.tolerance:
+        from ckptwrap.store import numeric
+
+        packed = numeric.pack_within(data, array.form, array.tolerance)
+        if packed and _saving(packed, data) >= _LEAST_LOSSY_SAVING:
+            return "rounded", packed
+
+    step, part = len(data) // _SAMPLE_PARTS, max(len(data) // _SAMPLE_SHARE // _SAMPLE_PARTS, 512)
+    sample = b"".join(data[step * index :][:part] for index in range(_SAMPLE_PARTS))
+    likely = _saving(zstd.pack(sample), sample)
+    needed = max(rate / _NUMERIC_RATE, _LEAST_SAVING)
+    if array and likely < _GOOD_SAVING and needed < _GOOD_SAVING:
+        from ckptwrap.store import numeric
+
+        packed = numeric.pack_exactly(data, array.form, max(needed, likely))
+        if packed and _saving(packed, data) >= _LEAST_SAVING:
+            return "numeric", packed
+    if likely >= min(max(rate / _ZSTD_RATE, _LEAST_SAVING), _SURE_SAVING):
+        packed = zstd.pack(data)
+        if _saving(packed, data) >= _LEAST_SAVING:
+            return "zstd", packed
+    return None
+
+
+def _saving(packed: bytes, data: bytes | memoryview) -> float:
+    return 1 - len(packed) / len(data)
+
+
+def unpack(codec: Codec, data: memoryview, size: int) -> memoryview:
+    """Raises ValueError or IndexError if the data makes no sense."""
+    if codec == "zstd":
+        from ckptwrap.store import zstd
+
+        return memoryview(zstd.unpack(data, size))
+    from ckptwrap.store import numeric
+
+    return numeric.unpack(data, size)
