@@ -1,16 +1,11 @@
-"""Measures the MATLAB helpers beside `save`, in Octave. Prints a Markdown table.
-
-    .venv/bin/python benchmarks/matlab_helpers.py [saving] [idle]
-
-It needs an otherwise idle machine.
-"""
+"""The MATLAB helpers beside `save`, in Octave."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-from costs import CKPTWRAP, TOP, main, medians, row
+from measure import CKPTWRAP, TOP, medians, row
 
 WORKSPACE = "for n = 1:4, fields.(sprintf('f%d', n)) = rand(2^12, 2^13); end"
 SAVING = f"""
@@ -30,11 +25,18 @@ while ~exist('resumed', 'file'), pause(0.05); end
 """
 
 
-def octave(source, *wrapper):
+def octave_command():
+    """It runs script.m, in the environment that comes with it."""
     home = subprocess.check_output([sys.executable, TOP / "tests/conda.py", "octave"], text=True)
+    return [f"{home.strip()}/bin/octave-cli", "script.m"], os.environ | {
+        "OCTAVE_HOME": home.strip()
+    }
+
+
+def octave(source, *wrapper):
     Path("script.m").write_text(source)
-    command = [*wrapper, f"{home.strip()}/bin/octave-cli", "script.m"]
-    environment = os.environ | {"OCTAVE_HOME": home.strip()}
+    program, environment = octave_command()
+    command = [*wrapper, *program]
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     )
@@ -82,5 +84,4 @@ def idle():
     row("a `ckpt_point` with nothing to do", f"{each * 1e6:.0f} µs, {each / 0.01:.2%} of 10 ms")
 
 
-if __name__ == "__main__":
-    main(saving, idle)
+MEASURES = saving, idle

@@ -1,17 +1,11 @@
-"""Measures the Python agent beside plain Python, dill and NumPy. Prints a Markdown table.
-
-    .venv/bin/pip install --editable ".[benchmarks]"
-    .venv/bin/python benchmarks/python_agent.py [between] [objects] [arrays]
-
-It needs an otherwise idle machine.
-"""
+"""The Python agent beside plain Python and dill."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-from costs import CKPTWRAP, main, medians, row
+from measure import CKPTWRAP, durably, medians, row
 
 LOOPS = {
     "a tight pure-Python loop": (
@@ -64,36 +58,27 @@ def between():
         )
         row(f"between checkpoints, {name}", f"{wrapped / plain:.3f} times its plain time")
     setup = "import random\nvalues = [random.random() for _ in range(100)]"
-    size = figure(setup, SAVE, wrapped=True, report="os.path.getsize('p.ckpt')")
+    size = figure(setup, f"{SAVE}\ntime.sleep(0.5)", True, "os.path.getsize('p.ckpt')")
     row("the checkpoint of a small script", f"{size / 1000:.0f} kB")
-
-
-def _durably(statement):
-    return f"with open('peer', 'wb') as file:\n    {statement}; file.flush(); os.fsync(file)"
 
 
 def objects():
     for name, source in OBJECTS.items():
         peer, own = medians(
             3,
-            lambda s=source: figure(f"import dill\n{s}", _durably("dill.dump(data, file)"), False),
+            lambda s=source: figure(f"import dill\n{s}", durably("dill.dump(data, file)"), False),
             lambda s=source: figure(s, SAVE, wrapped=True),
         )
         row(f"saving {name}", f"{own:.2f} s, {peer / own:.1f} times as fast as dill")
 
 
-def arrays():
-    setup = "import numpy\ndata = numpy.arange(2.0**27)"
-    peer, own = medians(
-        5,
-        lambda: figure(setup, _durably("numpy.save(file, data)"), wrapped=False),
-        lambda: figure(setup, SAVE, wrapped=True),
+def memory():
+    setup, peak = (
+        "import numpy\ndata = numpy.arange(2.0**27)",
+        "resource.getrusage(0).ru_maxrss / 1024",
     )
-    row("saving 1 GiB of arrays", f"{own:.2f} s, {own / peer:.2f} times `numpy.save` with fsync")
-    peak = "resource.getrusage(0).ru_maxrss / 1024"
     extra = figure(setup, SAVE, True, peak) - figure(setup, "pass", False, peak)
-    row("the script's extra memory, saving them", f"{extra:.0f} MiB")
+    row("the script's extra memory, saving 1 GiB of arrays", f"{extra:.0f} MiB")
 
 
-if __name__ == "__main__":
-    main(between, objects, arrays)
+MEASURES = between, objects, memory

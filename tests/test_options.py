@@ -53,6 +53,12 @@ def test_a_file_saved_on_windows_means_the_same(load):
         (b"every = 1h", "line 1"),
         (b"state = true", "GLOB in quotes"),
         (b'signal = "KILL"', "such as USR1"),
+        (b"compression_enabled = true", "cpc_tolerance = 6"),
+        (b'compression_enabled = "on"', "true or false"),
+        (b"cpc_tolerance = 1e-4", "whole number"),
+        (b"cpc_tolerance = 4\ntolerance = 1", "Keep one"),
+        (b"cpc_block_size = 64", "at least 32kB"),
+        (b"tolerance = nan", "above zero"),
         (b'fresh = "no"', "fresh in ckptwrap.toml"),
         ('every = "1h"'.encode("utf-16"), "UTF-8"),
     ],
@@ -60,3 +66,14 @@ def test_a_file_saved_on_windows_means_the_same(load):
 def test_mistakes_name_the_cause(load, config, hint):
     with pytest.raises(Refusal, match=hint):
         load(config)
+
+
+def test_the_keys_of_fti(load):
+    config = b'compression_enabled = 1\ncpc_tolerance = 4\ncpc_block_size = "16 MB"\n'
+    assert load(config) == options.Options(lossy=("*",), tolerance=1e-4, compression_memory=1 << 24)
+    assert load(config + b'lossy = "u"', "--tolerance", "0.5").lossy == ("u",)
+    assert load(config, "--tolerance", "0.5").tolerance == 0.5
+    assert load(b"compression_enabled = true\ncpc_tolerance = 0").tolerance == 1
+    assert not load(b'compression_enabled = false\nlossy = "u"\ncpc_tolerance = 4').lossy
+    with pytest.raises(Refusal, match="needs --lossy"):
+        load(b"", "--tolerance", "1")

@@ -12,6 +12,7 @@ from harness import Job, ckptwrap, content_of, flip_byte, size
 
 from ckptwrap.store import layout
 from ckptwrap.store.chunking import File
+from ckptwrap.store.intake import Policy
 from ckptwrap.store.layout import Flags
 from ckptwrap.store.reader import reading
 from ckptwrap.store.records import Baseline, Entry, Identity, Manifest, Step
@@ -101,6 +102,66 @@ def test_any_series_of_edits_reads_back_and_space_stays_bounded(store, folder):
         assert newest_data() == (folder / "data").read_bytes()
         assert store.size < 2 * (length + size("data")) + 100000
     assert not store.problems() and os.listdir().count("job.ckpt") == len(os.listdir()) - 1
+
+
+def rewrite(store, seed):
+    write(content := random.Random(seed).randbytes(9 * MEGABYTE))
+    commit(store)
+    return content
+
+
+def test_dead_space_is_filled_in_place_and_both_generations_outlive_a_crash(store):
+    for seed in range(12):
+        content = rewrite(store, seed)
+        write(random.Random(-1 - seed).randbytes(9 * MEGABYTE))
+        store.discard()
+        store.put_files([File("data", os.stat("data"))])  # and never committed
+        with reading("job.ckpt") as reader:
+            assert not reader.problems() and newest_data() == content
+    assert store.size < 4 * 9 * MEGABYTE
+
+
+def test_nothing_is_overwritten_under_a_reader(store):
+    rewrite(store, 0)
+    script = (
+        "from ckptwrap.store.reader import reading\n"
+        "with reading('job.ckpt') as reader: print(flush=True); input(); print(reader.problems())"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    other = subprocess.Popen([sys.executable, "-c", script], **pipes)
+    other.stdout.readline()
+    for seed in range(1, 5):
+        rewrite(store, seed)
+    assert other.communicate("\n")[0] == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate", "shrinks"),
+    [("text", 1e8, True), ("text", 5e9, False), ("noise", 1e6, False), ("zeros", 5e9, True)],
+)
+def test_data_is_compressed_when_that_pays(store, kind, rate, shrinks):
+    chance = random.Random(1)
+    text = b"".join(b"%12.5f\n" % chance.random() for _ in range(200_000))
+    content = {"text": text, "noise": chance.randbytes(len(text)), "zeros": bytes(len(text))}[kind]
+    store.policy = Policy(rate)
+    write(content)
+    commit(store)
+    assert store.size < len(content) / 2 if shrinks else store.size > len(content)
+    before = store.size
+    write(b"more", "ab")
+    commit(store, append_only=True)
+    assert store.size < before + 2000 and newest_data() == content + b"more"
+
+
+def test_a_chunk_that_unpacks_to_something_else_is_damage(store):
+    store.policy = Policy(1e6)
+    write(bytes(MEGABYTE))
+    [entry] = store.put_files([File("data", os.stat("data"))])
+    extent = entry.extents[1]
+    for change in {"size": 1 << 40}, {"size": 5}, {"checksum": 1}, {"codec": "numeric"}:
+        entry.extents[1] = extent._replace(packing=extent.packing._replace(**change))
+        store.commit(manifest(entry), Flags(0))
+        assert "cannot be unpacked" in ckptwrap("verify", "job.ckpt").stdout
 
 
 def test_a_thousand_small_appends_do_not_make_a_long_list_of_chunks(store):

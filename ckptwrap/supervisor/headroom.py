@@ -13,7 +13,7 @@ import psutil
 _USABLE = 0.8  # of a limit, when planning
 _TIGHT = 0.87
 _RECOUNT_SECONDS = 0.5  # listing the processes is slow on a crowded node
-_CGROUPS = "/sys/fs/cgroup"
+_CGROUPS, _MEMBERSHIP = "/sys/fs/cgroup", "/proc/self/cgroup"
 
 
 class _Use(NamedTuple):
@@ -64,7 +64,7 @@ class Headroom:
 def _control_groups() -> Iterator[tuple[str, str, str, str]]:
     """Ours and those above it. A container sees only its own, at the top."""
     with suppress(OSError):
-        for kind, path in re.findall(r"^\d+:(memory|):(/.*)", _text("/proc/self/cgroup"), re.M):
+        for kind, path in re.findall(r"^\d+:(memory|):(/.*)", _text(_MEMBERSHIP), re.M):
             parts = path.rstrip("/").split("/")
             for count in range(len(parts), 0, -1):
                 folder = f"{_CGROUPS}/{kind}{'/'.join(parts[:count])}"
