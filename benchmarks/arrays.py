@@ -94,7 +94,7 @@ def _lost(name, share, *prefix, **limits):
         taken, count, written = _wrapped(share, *prefix, **limits)
         return (peer - plain) / SAVES, (taken - plain) / count, written
 
-    [(peer, own, written)] = medians(5, against_plain)
+    [(peer, own, written)] = medians(3, against_plain)
     ratio = f"{own / peer:.2f} times `numpy.save` with fsync ({own:.2f} s, {peer:.2f} s)"
     row(f"time lost per checkpoint, {name}", f"{ratio}; {written / 2**30:.1%} of the bytes")
 

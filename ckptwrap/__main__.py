@@ -1,5 +1,6 @@
 """The entry point. It holds signals back before anything slow is imported."""
 
+import gc
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ def main() -> None:
 
         sys.meta_path.insert(0, NumpyOnDemand())
 
+    gc.set_threshold(100_000)  # a list of many files would be searched for cycles again and again
     from ckptwrap.cli import dispatch
 
     status = dispatch(sys.argv[1:])

@@ -3,8 +3,9 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 
 
 def relative(path: str) -> str:
@@ -37,16 +38,30 @@ def is_literal(pattern: str) -> bool:
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    parts = name.split(os.sep)
-    return any(
-        is_inside(name) if pattern == os.curdir else _covers(pattern.split(os.sep), parts)
-        for pattern in patterns
-    )
+    return bool(_compiled(tuple(patterns), anywhere=False)(name))
 
 
-def matches_anywhere(name: str, patterns: Iterable[str]) -> bool:
+def matches_anywhere(name: str, patterns: Sequence[str]) -> bool:
     """As `matches`, but a pattern without a slash also applies inside folders."""
-    return matches(name, (each if os.sep in each else f"**/{each}" for each in patterns))
+    return bool(patterns and _compiled(tuple(patterns), anywhere=True)(name))
+
+
+@cache
+def _compiled(patterns: tuple[str, ...], anywhere: bool) -> Callable[[str], object]:
+    """These are asked about every file, so a quick look at the name comes first."""
+    split = [(f"**/{x}" if anywhere and os.sep not in x else x).split(os.sep) for x in patterns]
+    starts = tuple(re.split(r"/?[*?[]", os.sep.join(each))[0] for each in split)
+    has_everything = [os.curdir] in split
+
+    def test(name: str) -> bool:
+        if has_everything and is_inside(name):
+            return True
+        if not name.startswith(starts):
+            return False
+        parts = name.split(os.sep)
+        return any(_covers(each, parts) for each in split)
+
+    return test
 
 
 def _covers(pattern: Sequence[str], parts: Sequence[str]) -> bool:
@@ -65,8 +80,14 @@ def roots(patterns: Iterable[str]) -> Iterator[str]:
 
 def expand(patterns: Iterable[str]) -> Iterator[str]:
     """Every file, link and folder that the patterns cover now."""
-    for root in roots(patterns):
+    return contents(roots(patterns))
+
+
+def contents(tops: Iterable[str]) -> Iterator[str]:
+    """Those names, and all that the folders among them hold."""
+    for root in tops:
         if root != os.curdir:
             yield root
         for folder, folders, names in os.walk(root):
-            yield from (os.path.normpath(os.path.join(folder, name)) for name in folders + names)
+            start = os.path.join(folder, "").removeprefix("./")
+            yield from (start + name for name in folders + names)

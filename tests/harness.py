@@ -141,7 +141,7 @@ class Job:
         if not self.checkpoint:
             return 0
         with reading(self.checkpoint) as reader:
-            manifest = reader.newest_readable()
+            _, manifest = reader.newest_readable() or (None, None)
         return manifest.history.checkpoints if manifest else 0
 
     def status(self):

@@ -313,3 +313,23 @@ def test_the_c_example_through_200_seeded_evictions(folder, walk, tmp_path):
     for name in ("walk.log", "walk.result", "walk.state"):
         assert (job / name).read_bytes() == (plain / name).read_bytes()
     assert "damaged" not in job.stderr
+
+
+@pytest.mark.slow
+def test_a_state_of_thousands_of_files_in_new_folders_is_taken_whole(folder):
+    source = """
+import os, sys, time
+names = [f"state/{a}/{b}{c}" for a in "abcdefghij" for b in "abcdefghijklmno" for c in "pqrstuvwxy"]
+if os.path.exists("state"):
+    sys.exit(len({open(name).read() for name in names}) - 1)
+for number in range(1000):
+    for name in names:
+        os.makedirs(os.path.dirname(name), exist_ok=True)
+        with open(name, "w") as file:
+            file.write(str(number))
+    time.sleep(0.05)
+"""
+    job = Job(folder, "--every", "0.01s", "--state", "state", "--", sys.executable, "-c", source)
+    job.start().until_saved(2).evict(signal.SIGKILL)
+    job.move().finish()
+    assert "resuming" in job.stderr

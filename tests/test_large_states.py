@@ -151,7 +151,7 @@ def test_an_upload_leaves_out_a_large_fallback(folder):
         assert size(job.checkpoint) < 82 * MIB
     assert ckptwrap("verify", job.checkpoint).returncode == 0
     with reading(job.checkpoint) as reader:
-        history = reader.newest_readable().history
+        history = reader.newest_readable()[1].history
     assert history.link_rate > 1e6 and history.disk_rate > 1e6
     end(job)
 

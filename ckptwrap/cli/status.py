@@ -4,10 +4,10 @@ import glob
 import os
 import shlex
 import time
+from itertools import islice
 
 from ckptwrap.cli import Parser, add_json_flag, report
 from ckptwrap.messages import Refusal, byte_size, say, some
-from ckptwrap.store.layout import Damage
 from ckptwrap.store.reader import reading
 from ckptwrap.store.records import Manifest
 
@@ -20,17 +20,16 @@ def execute(parser: Parser, words: list[str]) -> int:
     arguments = parser.parse(words)
     path = arguments.checkpoint or _the_only_checkpoint()
     with reading(path) as reader:
-        size, manifest = reader.size, reader.newest_readable()
+        size, (place, manifest) = reader.size, reader.newest_readable() or (None, None)
         if size and not manifest:
             raise Refusal(f"{path} is damaged, or is not a checkpoint. Try ckptwrap verify")
-        try:
-            if manifest:
-                reader.manifest(reader.header.newest)
-        except Damage:
+        if manifest and place != reader.header.newest:
             say("the newest generation is damaged; this is an earlier one")
     facts = {"checkpoint": path, "bytes": size, "state": "empty", "checkpoints": 0, "resumes": 0}
     if manifest:
-        report(arguments, facts | _facts(manifest), _lines(path, size, manifest))
+        entries = (*manifest.step.files, *manifest.step.buffers)
+        sizes = {entry.name: entry.size for entry in entries if entry.kind == "file"}
+        report(arguments, facts | _facts(manifest, sizes), _lines(path, size, manifest, sizes))
     else:
         report(arguments, facts, [f"{path}: empty"])
     return 0
@@ -44,7 +43,7 @@ def _the_only_checkpoint() -> str:
     return found[0]
 
 
-def _facts(manifest: Manifest) -> dict[str, object]:
+def _facts(manifest: Manifest, sizes: dict[str, int]) -> dict[str, object]:
     step, history = manifest.step, manifest.history
     return {
         "state": step.state,
@@ -59,22 +58,17 @@ def _facts(manifest: Manifest) -> dict[str, object]:
         "run_seconds": history.run_seconds,
         "commit_seconds": history.commit_seconds,
         "restart_seconds": history.restart_seconds,
-        "files": _sizes(manifest),
+        "files": sizes,
         "outputs": sorted(step.outputs),
         "history": [{"time": when, "event": event} for when, event in history.events],
     }
 
 
-def _sizes(manifest: Manifest) -> dict[str, int]:
-    entries = (*manifest.step.files, *manifest.step.buffers)
-    return {entry.name: entry.size for entry in entries if entry.kind == "file"}
-
-
-def _lines(path: str, size: int, manifest: Manifest) -> list[str]:
+def _lines(path: str, size: int, manifest: Manifest, sizes: dict[str, int]) -> list[str]:
     step, history = manifest.step, manifest.history
-    held = [f"{byte_size(each):>10}  {name}" for name, each in _sizes(manifest).items()]
-    if len(held) > _MOST_LISTED:
-        held[_MOST_LISTED:] = [f"  and {len(held) - _MOST_LISTED} more files"]
+    held = [f"{byte_size(each):>10}  {name}" for name, each in islice(sizes.items(), _MOST_LISTED)]
+    if len(sizes) > _MOST_LISTED:
+        held.append(f"  and {len(sizes) - _MOST_LISTED} more files")
     rounded = [f"{name} within {error:g}" for name, error in history.lossy.items()]
     events = [
         f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(when))}  {event}"

@@ -94,11 +94,11 @@ class Reader:
             raise Damage(f"the file ends before byte {place.offset + place.length}")
         return layout.decode_manifest(self.stored(place, memoryview(bytearray(place.length))))
 
-    def newest_readable(self) -> Manifest | None:
+    def newest_readable(self) -> tuple[Extent, Manifest] | None:
         """The newest manifest that can be read, whatever the state of the data that it lists."""
         for place in self.header.generations():
             try:
-                return self.manifest(place)
+                return place, self.manifest(place)
             except Damage:
                 continue
         return None

@@ -46,7 +46,7 @@ def restore(reader: Reader, entries: Iterable[Entry], locate: Callable[[str], st
 def _missing_pieces(entry: Entry, path: str) -> list[Piece]:
     """Makes the file, no longer than the entry. One that is right already is only read."""
     pieces = list(pieces_of(entry, partial(files.write_into, path)))
-    with files.opened(path, os.O_RDONLY | os.O_CREAT, 0o600) as present:
+    with files.opened(path, os.O_RDONLY | os.O_CREAT, entry.mode & 0o777 | 0o600) as present:
         size = os.fstat(present).st_size
 
         def is_there(piece: Piece) -> bool:

@@ -1,5 +1,6 @@
 """Lets the program work on while its snapshot goes to the disk."""
 
+import gc
 import math
 import time
 
@@ -76,6 +77,8 @@ class Overlap:
     def end(self) -> None:
         """The snapshot is written, or given up."""
         self._last_taken, self._slots = self._slots.taken, Slots()
+        if self._last_taken > _NEGLIGIBLE_BYTES:
+            gc.collect()  # an error's traceback may still hold the copy
         if self._has_paused:
             self._has_paused = False
             self._tree.thaw()

@@ -42,7 +42,7 @@ class Recovery:
         self.is_new_job = False
         if not self._store.size:
             return self._begin()
-        known = self._store.newest_readable()
+        _, known = self._store.newest_readable() or (None, None)
         if known is None:
             return self._start_over_blind()
         if known.step.state == "finished":

@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 
 from ckptwrap import files, globs
 from ckptwrap.files import Signature
@@ -12,6 +13,9 @@ from ckptwrap.store.chunking import File
 from ckptwrap.store.records import Baseline, Entry, Step
 from ckptwrap.store.restore import restore
 from ckptwrap.store.writer import Writer
+
+_KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+_MOST_REMEMBERED = 1 << 18  # names
 
 Listing = dict[str, os.stat_result]
 
@@ -34,6 +38,7 @@ class Workspace:
         self._exclude = list(exclude)
         self._caches = set(caches)
         self._is_reserved = is_reserved
+        self._is_left_out = lru_cache(_MOST_REMEMBERED)(self._judge_left_out)
         self._digests: dict[tuple[int, Signature], str] = {}
         self._untouched: dict[str, Signature] = {}  # as they were before the job
         self._followed: set[str] = set()  # links that the user made, which stand for their files
@@ -43,30 +48,34 @@ class Workspace:
     def is_declared(self, name: str) -> bool:
         return name in self.names or globs.matches(name, self.patterns)
 
-    def _is_left_out(self, name: str) -> bool:
+    def _judge_left_out(self, name: str) -> bool:
         return self._is_reserved(name) or (
             name not in self.names and globs.matches_anywhere(name, self._exclude)
         )
 
     def _walk(self, folder: str) -> Iterator[str]:
         with suppress(OSError), os.scandir(folder or os.curdir) as children:
+            start = os.path.join(folder, "")
             for child in children:
-                name = os.path.join(folder, child.name)
+                name = start + child.name
                 if not self._is_left_out(name):
                     yield name
                     if child.is_dir(follow_symlinks=False):
                         yield from self._walk(name)
 
-    def scan(self) -> Listing:
+    def scan(self, among: set[str] | None = None) -> Listing:
         """Every file, link and folder that could be the job's."""
         declared = {*self.names, *self.claimed, *globs.expand(self.patterns)}
         names = {name for name in declared if not self._is_left_out(name)}
+        names.update(self._walk("") if self.private else ())
         listing = {}
-        for name in sorted(names.union(self._walk("")) if self.private else names):
-            with suppress(FileNotFoundError, NotADirectoryError):
+        for name in sorted(names if among is None else names & among):
+            try:
                 status = os.stat(name, follow_symlinks=name in self._followed)
-                if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
-                    listing[name] = status
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            if stat.S_IFMT(status.st_mode) in _KINDS:
+                listing[name] = status
         return listing
 
     def digest(self, name: str) -> str:
@@ -100,11 +109,11 @@ class Workspace:
         """The folder now matches `step`: measure changes from here."""
         self._followed = set(filter(self.is_declared, step.baseline.present))
         saved = {entry.name for entry in step.files}
-        listing = self.scan()
+        before = {*step.baseline.present, *inputs} - saved
+        listing = self.scan(before)
         for name in inputs:
             with suppress(OSError):
                 listing.setdefault(name, os.stat(name))
-        before = {*step.baseline.present, *inputs} - saved
         self._untouched = {name: _mark(each) for name, each in listing.items() if name in before}
 
     def job_files(self) -> Listing:
@@ -158,7 +167,7 @@ class Workspace:
         declared_then = set(baseline.names)
         for name, status in reversed(self.scan().items()):  # a folder's contents before the folder
             if name in wanted:
-                is_obsolete = _kind(status) != wanted[name].kind
+                is_obsolete = _KINDS[stat.S_IFMT(status.st_mode)] != wanted[name].kind
             elif name in baseline.present or name in spared:
                 is_obsolete = name in removed
             else:
@@ -190,10 +199,6 @@ def remove(name: str) -> None:
     else:
         with suppress(FileNotFoundError):
             os.unlink(name)
-
-
-def _kind(status: os.stat_result) -> str:
-    return {stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}.get(stat.S_IFMT(status.st_mode), "file")
 
 
 def _mark(status: os.stat_result) -> Signature:

@@ -92,9 +92,10 @@ class _Snapshot:
         _shared.refresh()
         _shared.assigned = {id(value) for _, value in changes if type(value) is not float}
         everything = gc.get_objects()
-        streams.flush_all(everything)
-        known_sets = list(itertools.compress(everything, _are_sets(everything)))
-        del everything
+        kinds = list(map(type, everything))
+        streams.flush_all(everything, kinds)
+        known_sets = list(itertools.compress(everything, _are_sets(kinds)))
+        del everything, kinds
         counts = list(map(sys.getrefcount, known_sets))
 
         self._name_fixed_objects()
@@ -205,8 +206,7 @@ class _Snapshot:
                 self._dump_variable(label, value, holder, Call(loading.add_slot, value))
 
 
-def _are_sets(objects: list[Any]) -> Iterable[bool]:
-    kinds = list(map(type, objects))
+def _are_sets(kinds: list[type]) -> Iterable[bool]:
     wanted = {kind for kind in set(kinds) if issubclass(kind, (set, frozenset))}
     return map(wanted.__contains__, kinds)
 

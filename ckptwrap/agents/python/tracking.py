@@ -25,6 +25,7 @@ _COMPILED_WRITERS = {
 class Tracker:
     def __init__(self, root: str, journal: Journal) -> None:
         self.root, self._journal = root, journal
+        self._inside = os.path.join(root, "")
         self.environment, self.path = dict(os.environ), list(sys.path)
         self.set_after: dict[str, int] = {}  # for each variable, how many modules were loaded
         self.read: set[str] = set()
@@ -76,7 +77,8 @@ class Tracker:
         (self._ignoring.add if ignoring else self._ignoring.discard)(_thread.get_ident())
 
     def name(self, path: str) -> str:
-        return os.path.relpath(path, self.root) if origins.is_under(path, self.root) else path
+        """`path` is whole, and has no links or dots in it."""
+        return os.curdir if path == self.root else path.removeprefix(self._inside)
 
     def concerns_job(self, path: str) -> bool:
         """Not so for the system's files, libraries' files and caches, and ckptwrap's own."""

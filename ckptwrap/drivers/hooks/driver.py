@@ -25,6 +25,7 @@ from ckptwrap.messages import SAVED, Refusal, say, some
 
 _SHARE_OF_TIME = 0.002  # spent on catching saves that nobody has asked for yet
 _BURST_SECONDS = 0.1
+_FREE_LOOKS, _MOST_SECONDS_OF_LOOKS = 64, 2.0
 _ASK_AGAIN_SECONDS = 600.0
 _SECONDS_TO_EXIT = 5.0  # after a save asked for with a signal that usually ends a program
 _SECONDS_TO_SHOW_EXIT = 0.3  # after any other
@@ -58,6 +59,7 @@ class HooksDriver(Driver):
         self._wanted = self._must_ask = self._must_survey = False
         self._asked_at_rest = self._written_since_request = False
         self._budget, self._credited = _BURST_SECONDS, time.monotonic()
+        self._looks, self._first_look = 0, 0.0  # at the save in progress
         self._busy_since: float | None = None
         return Launch([*self.job.argv, *(self.job.options.resume_args if saved else ())])
 
@@ -109,13 +111,25 @@ class HooksDriver(Driver):
             if self._must_survey:
                 self._must_survey = self._written_since_request = False
                 self._asked_at_rest = not saves.being_written(self.running)
-            if saves.unjudged:
+            if saves.unjudged and self._is_worth_a_look(now):
                 snapshot = self._take()
             if saves.stale_watches or tree.groups != saves.watch.braked_groups:
                 self._arm()
         self._settle(now)
         self._ask(now)
         return snapshot
+
+    def _is_worth_a_look(self, now: float) -> bool:
+        """Until the set is known, any file may be its last. But a look costs as much as the set."""
+        saves = self._saves
+        if saves.rounds.is_whole or now - saves.last_write > saves.rounds.quiet_seconds:
+            self._looks = 0
+        elif self._looks > _FREE_LOOKS and now - self._first_look > _MOST_SECONDS_OF_LOOKS:
+            saves.let_pass()
+            return False
+        self._first_look = self._first_look if self._looks else now
+        self._looks += 1
+        return True
 
     def _follow(self) -> None:
         if self._saves.follow():

@@ -28,6 +28,8 @@ class Rounds:
         self._missed: Counter[str] = Counter()
         self._pending: set[str] = set()  # written so far in this round
         self._members: set[str] = set()
+        self._known_absent: set[str] | None = None
+        self._is_excusable = False
         self._history: list[str] = []
         self._whole = False
         self._corroborated = False
@@ -52,11 +54,12 @@ class Rounds:
     def _drop_named_folders(self, name: str) -> None:
         if folders := {each for each in self._named - {name} if globs.matches(name, [each])}:
             self._named -= folders
-            self._only_named = False
+            self._only_named, self._known_absent = False, None
 
     def _regroup(self) -> None:
         self._members = set(map(self.slots.of, self.slots.names))
         self._pending = set(map(self.slots.of, self._pending)) & self._members
+        self._known_absent = None
         written, self._writes = self._writes, Counter()
         for slot, count in written.items():
             if slot not in self.slots.ignored:
@@ -65,9 +68,11 @@ class Rounds:
     def _replay(self) -> None:
         """Count the rounds again from the launch, which was the start of one."""
         if len(self._history) < _MOST_HISTORY:
-            self._pending, self._whole = set(), False
+            self._pending, self._whole, self._known_absent = set(), False, None
             for slot in filter(self._members.__contains__, map(self.slots.of, self._history)):
-                self._pending = {slot} if slot in self._pending else self._pending | {slot}
+                if slot in self._pending:
+                    self._pending.clear()
+                self._pending.add(slot)
 
     @property
     def needs_corroboration(self) -> bool:
@@ -111,8 +116,9 @@ class Rounds:
         if self._pending:
             self._longest_pause = max(self._longest_pause, now - self._last_write)
         self._pending.add(slot)
+        self._absent().discard(slot)
         if not self._in_step and slot == self._closing_slot:
-            self._in_step, self._pending = True, set(self._members)
+            self._in_step, self._pending, self._known_absent = True, set(self._members), None
         self._last_slot, self._last_write = slot, now
         self._review()
 
@@ -126,7 +132,7 @@ class Rounds:
         else:
             return
         self._pending.clear()
-        self._whole = False
+        self._whole, self._known_absent = False, None
 
     def _is_long_absent(self, slot: str) -> bool:
         patience = _ROUNDS_TO_WAIT_IF_NAMED if slot in self._named else _ROUNDS_TO_WAIT
@@ -151,13 +157,17 @@ class Rounds:
         self._whole = False
 
     def _absent(self) -> set[str]:
-        return (self._members | self._named) - self._static - self._pending
+        if self._known_absent is None:  # it is asked at each write, and a save may have thousands
+            self._known_absent = (self._members | self._named) - self._static - self._pending
+            self._is_excusable = False
+        return self._known_absent
 
     def _may_be_static(self, slot: str) -> bool:
         return slot in self._members and self._writes[slot] < 2
 
     def _retire(self, slots: Iterable[str]) -> None:
         self._static.update(list(filter(self._may_be_static, slots)))
+        self._known_absent = None
 
     def _review(self) -> None:
         self._whole = self._in_step and bool(self._pending) and not self._absent()
@@ -172,8 +182,11 @@ class Rounds:
     def is_whole_if_over(self) -> bool:
         """True if the set matches, provided that the program is not about to write more of it."""
         absent = self._absent()
-        excusable = absent.isdisjoint(self._named) and all(map(self._may_be_static, absent))
-        return self._in_step and bool(self._pending) and excusable
+        if not self._is_excusable:  # once it is, fewer absences cannot change that
+            self._is_excusable = absent.isdisjoint(self._named) and all(
+                map(self._may_be_static, absent)
+            )
+        return self._in_step and bool(self._pending) and self._is_excusable
 
     @property
     def quiet_seconds(self) -> float:

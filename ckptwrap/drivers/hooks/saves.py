@@ -73,7 +73,7 @@ class Saves:
                 if name not in self.rounds.slots.ignored:
                     (self._in_place.add if kind == "closed" else self._in_place.discard)(name)
                     written, self._was_shuffled = True, bool(old_name)
-                    saved |= self.rounds.is_whole_if_over
+                    saved = saved or self.rounds.is_whole_if_over
             elif kind == "removed":
                 self.rounds.removed(name)
             elif kind == "removed folder":
@@ -89,6 +89,10 @@ class Saves:
             self._periods.append(now - self.last_time)
             self.last_time = now
         return written
+
+    def let_pass(self) -> None:
+        """The program goes on without a look at its last write."""
+        self._braked = False
 
     def being_written(self, running: Running) -> bool:
         return bool(running.tree.writing(self.watch.state_files()))

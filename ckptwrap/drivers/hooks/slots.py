@@ -6,7 +6,7 @@ share one slot. Temporary files and backups have none.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 
 _ANY_NUMBER = "\0"  # no file name can hold this
@@ -27,7 +27,10 @@ class Slots:
         self._settled: set[str] = set()  # families in which a new number must be a new save
 
     def of(self, name: str) -> str:
-        return next((family for family, _ in _families(name) if family in self.series), name)
+        for family, _ in _families(name):
+            if family in self.series:
+                return family
+        return name
 
     def add(self, name: str) -> None:
         self.names.add(name)
@@ -98,7 +101,10 @@ def shown(slot: str) -> str:
     return slot.replace(_ANY_NUMBER, "*")
 
 
-def _families(name: str) -> Iterator[tuple[str, int]]:
+@lru_cache(1 << 17)
+def _families(name: str) -> list[tuple[str, int]]:
     """The name with one of its numbers left open, and that number, for each number in it."""
-    for found in re.finditer(r"[0-9]+", name):
-        yield name[: found.start()] + _ANY_NUMBER + name[found.end() :], int(found[0])
+    return [
+        (name[: found.start()] + _ANY_NUMBER + name[found.end() :], int(found[0]))
+        for found in re.finditer(r"[0-9]+", name)
+    ]

@@ -9,7 +9,6 @@ import os
 import select
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from ckptwrap import globs
@@ -38,28 +37,34 @@ class Watch:
         self._watched: dict[int, str] = {}
         self._brakes: dict[int, int] = {}
         self.braked_groups: set[int] = set()
-        self._watch_folders()
+        self._unbraked: dict[str, int] = {}  # what has appeared since `arm`, and its events
+        self._watch(globs.expand(patterns), with_parents=True)
 
     def state_files(self) -> list[str]:
-        found = globs.expand(self._patterns)
-        return [name for name in found if self._is_state(name) and os.path.isfile(name)]
+        return self._state_among(globs.expand(self._patterns))
 
-    def _folders(self) -> set[str]:
-        folders = set(globs.expand(self._patterns))
+    def _state_among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if self._is_state(name) and os.path.isfile(name)]
+
+    def _parents(self) -> Iterator[str]:
         for pattern in self._patterns:
             while (parent := os.path.dirname(pattern)) != pattern:
-                folders.update(globs.roots([parent or os.curdir]))
+                yield from globs.roots([parent or os.curdir])
                 pattern = parent
                 if not globs.is_inside(parent) and os.path.isdir(parent):
                     break  # there is no need to watch all the way up to the root
-        return set(filter(os.path.isdir, folders))
 
-    def _watch_folders(self) -> None:
-        for folder in self._folders():
-            watch = inotify.add_watch(self._log, folder, Inotify.IN_CLOSE_WRITE | _ARRIVED | _GONE)
-            self._watched[watch] = folder
-        for link in filter(os.path.islink, self.state_files()):
-            self._watched[inotify.add_watch(self._log, link, Inotify.IN_CLOSE_WRITE)] = link
+    def _watch(self, found: Iterable[str], with_parents: bool) -> None:
+        names = list(found)
+        masks = {
+            link: int(Inotify.IN_CLOSE_WRITE)
+            for link in self._state_among(filter(os.path.islink, names))
+        }
+        for folder in filter(os.path.isdir, {*names, *(self._parents() if with_parents else ())}):
+            masks[folder] = Inotify.IN_CLOSE_WRITE | _ARRIVED | _GONE
+            self._unbraked[folder] = _ARRIVED
+        for path, mask in masks.items():
+            self._watched[inotify.add_watch(self._log, path, mask)] = path
 
     def events(self) -> Iterator[Event]:
         events = [
@@ -70,7 +75,11 @@ class Watch:
         sources = {key: name for name, mask, key in moves if mask & Inotify.IN_MOVED_FROM}
         targets = {key for _, mask, key in moves if mask & Inotify.IN_MOVED_TO}
         for name, mask, cookie in events:
+            if mask & _ARRIVED and not mask & Inotify.IN_ISDIR and self._is_state(name):
+                self._unbraked[name] = Inotify.IN_CLOSE_WRITE
             if mask & Inotify.IN_Q_OVERFLOW:
+                self._watch(globs.expand(self._patterns), with_parents=True)
+                self._unbraked |= dict.fromkeys(self.state_files(), Inotify.IN_CLOSE_WRITE)
                 yield Event("lost")
             elif mask & Inotify.IN_ISDIR:
                 yield from self._folder_events(name, mask)
@@ -89,10 +98,13 @@ class Watch:
         if mask & _GONE:
             yield Event("removed folder", folder)
         elif mask & _ARRIVED:
-            self._watch_folders()
+            is_covered = globs.matches(folder, self._patterns)
+            roots = [folder] if is_covered else globs.roots(self._patterns)
+            roots = [each for each in roots if f"{each}/".startswith(f"{folder}/")]
+            self._watch(globs.contents(roots), with_parents=not is_covered)
             yield Event("created", folder)
-            inside = (name for name in self.state_files() if name.startswith(folder + os.sep))
-            for name in sorted(inside):
+            for name in sorted(self._state_among(globs.contents(roots))):
+                self._unbraked[name] = Inotify.IN_CLOSE_WRITE
                 yield Event("renamed" if mask & Inotify.IN_MOVED_TO else "closed", name)
 
     def descriptors(self) -> list[int]:
@@ -107,16 +119,21 @@ class Watch:
         for group in self._brakes.keys() - set(groups):
             os.close(self._brakes.pop(group))
         # Closes are watched file by file: the folder's would stop the program at every log line.
-        masks = dict.fromkeys(self._watched.values(), int(_ARRIVED))
-        masks |= dict.fromkeys(self.state_files(), Inotify.IN_CLOSE_WRITE)
+        news, self._unbraked = self._unbraked, {}
         for group in groups:
-            with suppress(Refusal):  # out of inotify queues: this group runs without a brake
+            try:
+                masks = news
                 if group not in self._brakes:
                     self._brakes[group] = inotify.new_queue()
+                    masks = dict.fromkeys(self._watched.values(), int(_ARRIVED))
+                    masks |= dict.fromkeys(self.state_files(), Inotify.IN_CLOSE_WRITE)
                 for path, mask in masks.items():
                     inotify.add_watch(self._brakes[group], path, mask)
                 self.braked_groups.add(group)
                 signal_when_readable(self._brakes[group], signal.SIGSTOP, group)
+            except Refusal:  # out of inotify queues or watches: this group runs without a brake
+                if group in self._brakes:
+                    os.close(self._brakes.pop(group))
         self.reset_brakes()
 
     def reset_brakes(self) -> None:

@@ -7,6 +7,7 @@ import io
 import os
 import stat
 import sys
+from itertools import compress
 from typing import Any
 
 from ckptwrap.agents.python.basics import Blocked, Call, Reduction, staged
@@ -28,9 +29,9 @@ def standard_streams() -> list[tuple[Any, Call]]:
     return pairs
 
 
-def flush_all(everything: list[Any]) -> None:
+def flush_all(everything: list[Any], kinds: list[type]) -> None:
     """Afterwards what was written is in the files, and on stdout."""
-    files = [each for each in everything if type(each) in (io.TextIOWrapper, *_WRITERS)]
+    files = compress(everything, map({io.TextIOWrapper, *_WRITERS}.__contains__, kinds))
     for file in sorted(files, key=lambda each: type(each) in _WRITERS):
         is_text = type(file) is io.TextIOWrapper
         # Flushing a text file that is being read would make it forget where it is.
