@@ -26,6 +26,8 @@ class Options(msgspec.Struct, frozen=True):
     checkpoint: str | None = None
     every: float | None = None  # None is `auto`
     grace: float | None = None
+    max_runtime: float | None = None
+    mirror: str | None = None
     fresh: bool = False
     driver: str | None = None
     state: tuple[str, ...] = ()
@@ -106,6 +108,8 @@ _OPTIONS = {
     "checkpoint": _Option("FILE", _parse_path, "where the checkpoint lives"),
     "every": _Option("DURATION", _parse_interval, "the timer: 0.5s, 30m, 1:30:00, or auto"),
     "grace": _Option("DURATION", parse_duration, "time from SIGTERM to the kill"),
+    "max_runtime": _Option("DURATION", parse_duration, "save and leave the slot before this"),
+    "mirror": _Option("DIR", _parse_path, "keep a second copy of the checkpoint there"),
     "driver": _Option("NAME", str.lower, "override detection"),
     "state": _Option("GLOB", _parse_path, "files in which the program saves itself", True),
     "output": _Option("GLOB", _parse_path, "more files to keep in the checkpoint", True),

@@ -7,6 +7,7 @@ import conda
 import psutil
 import pytest
 from harness import EXAMPLES, ckptwrap
+from pool import Pool
 
 # A shell starts a background job with these ignored, which the jobs under test would inherit.
 for number in (signal.SIGINT, signal.SIGQUIT):
@@ -62,3 +63,21 @@ def amber_example(tmp_path_factory, amber_env):
     tleap = ["tleap", "-f", "peptide.leap"]
     subprocess.run(tleap, cwd=folder, env=amber_env, check=True, capture_output=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def pool(tmp_path_factory):
+    if os.geteuid() != 0:
+        assert not os.environ.get("CI"), "CI must run as root, so that the pool tests run"
+        pytest.skip("the pool's daemons need root, for a chroot and namespaces of their own")
+    pool = Pool(tmp_path_factory.mktemp("pool"))
+    yield pool
+    pool.stop()
+
+
+@pytest.fixture
+def home(pool, bundle, tmp_path):
+    folder = pool.new_folder(tmp_path.name)
+    shutil.copy(bundle, folder / "ckptwrap")
+    yield folder
+    pool.call("condor_rm", "-all", check=False)

@@ -1,7 +1,6 @@
 """The bundle as the executable of real HTCondor jobs, on a node that has nothing installed."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -11,7 +10,7 @@ import conda
 import octave_jobs
 import pytest
 from harness import EXAMPLES, ckptwrap, size, wait_until
-from pool import Pool, PoolJob
+from pool import PoolJob
 
 pytestmark = [pytest.mark.pool, pytest.mark.xdist_group("pool"), pytest.mark.timeout(900)]
 
@@ -36,24 +35,6 @@ while [ ! -f stop ]; do
 done
 rm stop
 """
-
-
-@pytest.fixture(scope="session")
-def pool(tmp_path_factory):
-    if os.geteuid() != 0:
-        assert not os.environ.get("CI"), "CI must run as root, so that the pool tests run"
-        pytest.skip("the pool's daemons need root, for a chroot and namespaces of their own")
-    pool = Pool(tmp_path_factory.mktemp("pool"))
-    yield pool
-    pool.stop()
-
-
-@pytest.fixture
-def home(pool, bundle, tmp_path):
-    folder = pool.new_folder(tmp_path.name)
-    shutil.copy(bundle, folder / "ckptwrap")
-    yield folder
-    pool.call("condor_rm", "-all", check=False)
 
 
 def submit_script(pool, home, script, lines=CHECKPOINTING, options="--every 1h --state state"):

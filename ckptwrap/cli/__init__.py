@@ -17,7 +17,10 @@ from ckptwrap.options import suggest
 
 _COMMANDS = {
     "run": "run a program, checkpoint it, and resume it",
-    "check": "find the libraries that a program lacks",
+    "submit": "turn a submit file or an sbatch script into a checkpointing one, and submit it",
+    "check": "find the mistakes in a submit file, or the libraries that a program lacks",
+    "explain": "tell what happened to the jobs in an HTCondor log, and what to change",
+    "fetch": "copy a queued job's checkpoint out of the spool",
     "stage": "copy a program and the libraries that it needs",
     "bundle": "make ckptwrap one executable, for nodes without Python",
     "status": "show what a checkpoint holds, and the job's history",

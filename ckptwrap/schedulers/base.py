@@ -1,9 +1,13 @@
 """The scheduler interface. Its defaults describe running with no scheduler."""
 
+import math
 import os
 import signal
+import time
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from ckptwrap.messages import SAVED
 
 
 class Transport(NamedTuple):
@@ -18,6 +22,8 @@ class Scheduler:
     def __init__(self) -> None:
         self.job_id = ""  # the same at every start of one job
         self.slot = ""  # the same until the job loses its machine
+        self.slot_began = time.time()
+        self.slot_ends = math.inf  # when the scheduler will take it away, by the wall clock
         self.task = os.environ.get("SLURM_ARRAY_TASK_ID", "")  # tells apart jobs in one folder
         self.cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or 0)  # 0 if there is no limit
         per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU") or 0) * max(self.cpus, 1)
@@ -32,6 +38,20 @@ class Scheduler:
     def transport(self, checkpoint: str, is_needed: bool) -> Transport:
         """Raises Refusal if a checkpoint is needed, and none could survive an eviction."""
         return Transport()
+
+    def obstacle_to_new_slot(self) -> str:
+        """Why the job would not come back if it gave up its slot, and what to do about that."""
+        return ""
+
+    def give_up_slot(self) -> int:
+        """Time is up, and the checkpoint is safe: ask for a new slot. Returns the exit status."""
+        return SAVED
+
+    def after_eviction(self) -> None:
+        """ckptwrap was told to leave, has saved what it could, and is about to exit."""
+
+    def publish(self, progress: str) -> None:
+        """Show a commit in the queue. It never fails, and never takes long."""
 
     def owns(self, name: str) -> bool:
         """Whether a file in the job's folder is the scheduler's own."""

@@ -39,6 +39,7 @@ _UNUSED_IN_LIBRARIES = re.compile(
     r"^\.\./|/tests/|^zstandard/.*cffi|^numpy\.libs/"
     r"|^numpy/(distutils|f2py|fft|ma|polynomial|random|testing|_core/_simd)\b"
 )
+_FOR_THE_SUBMIT_SIDE = ("htcondor", "matplotlib")
 # The job's own Python imports these, so they travel as source.
 _FOR_THE_JOB = (("ckptwrap", "__init__.py"), ("ckptwrap", "agents"))
 
@@ -129,8 +130,9 @@ def _modules() -> Iterator[tuple[Path, Path]]:
 
 def _requirements(name: str) -> Iterator[importlib.metadata.Distribution]:
     for requirement in importlib.metadata.requires(name) or ():
-        if ";" not in requirement:  # extras, and what other platforms need
-            required = re.split(r"[^\w.-]", requirement)[0]
+        required = re.split(r"[^\w.-]", requirement)[0]
+        # A marker stands on extras, and on what other platforms need.
+        if ";" not in requirement and required not in _FOR_THE_SUBMIT_SIDE:
             yield importlib.metadata.distribution(required)
             yield from _requirements(required)
 
