@@ -27,7 +27,11 @@ def signature(status: os.stat_result) -> Signature:
 
 
 def short_hash(text: str) -> str:
-    return xxhash.xxh3_64_hexdigest(os.fsencode(text))[:8]
+    return long_hash(text)[:8]
+
+
+def long_hash(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(os.fsencode(text))
 
 
 def digest(descriptor: int) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 SAVED = 85
+NEW_SLOT = 86
 REFUSED = 125
 NOT_EXECUTABLE = 126
 NOT_FOUND = 127

@@ -28,6 +28,7 @@ class Options(msgspec.Struct, frozen=True):
     grace: float | None = None
     max_runtime: float | None = None
     mirror: str | None = None
+    spool_limit: int | None = None
     fresh: bool = False
     driver: str | None = None
     state: tuple[str, ...] = ()
@@ -110,6 +111,7 @@ _OPTIONS = {
     "grace": _Option("DURATION", parse_duration, "time from SIGTERM to the kill"),
     "max_runtime": _Option("DURATION", parse_duration, "save and leave the slot before this"),
     "mirror": _Option("DIR", _parse_path, "keep a second copy of the checkpoint there"),
+    "spool_limit": _Option("SIZE", _parse_memory, "a larger checkpoint lives in the mirror alone"),
     "driver": _Option("NAME", str.lower, "override detection"),
     "state": _Option("GLOB", _parse_path, "files in which the program saves itself", True),
     "output": _Option("GLOB", _parse_path, "more files to keep in the checkpoint", True),

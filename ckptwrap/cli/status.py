@@ -46,7 +46,8 @@ def _the_only_checkpoint() -> str:
 def _facts(manifest: Manifest, sizes: dict[str, int]) -> dict[str, object]:
     step, history = manifest.step, manifest.history
     return {
-        "state": step.state,
+        "state": "resumable" if history.only_in else step.state,
+        "only_in": history.only_in or None,
         "checkpoints": history.checkpoints,
         "resumes": history.resumes,
         "evictions": history.evictions,
@@ -69,13 +70,14 @@ def _lines(path: str, size: int, manifest: Manifest, sizes: dict[str, int]) -> l
     held = [f"{byte_size(each):>10}  {name}" for name, each in islice(sizes.items(), _MOST_LISTED)]
     if len(sizes) > _MOST_LISTED:
         held.append(f"  and {len(sizes) - _MOST_LISTED} more files")
+    state = f"{step.state} from {step.progress}" if step.progress else step.state
     rounded = [f"{name} within {error:g}" for name, error in history.lossy.items()]
     events = [
         f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(when))}  {event}"
         for when, event in history.events[-_MOST_LISTED:]
     ]
     return [
-        f"{path}: {step.state}{f' from {step.progress}' if step.progress else ''}",
+        f"{path}: {f'a note; the checkpoint is {history.only_in}' if history.only_in else state}",
         f"command      {shlex.join(step.identity.arguments)}",
         f"driver       {step.driver} ({'lossy' if rounded else step.fidelity})",
         *([f"lossy        {some(rounded, _MOST_LISTED)}"] if rounded else []),

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ckptwrap import globs
-from ckptwrap.messages import SAVED, Refusal, explain, say
+from ckptwrap.messages import NEW_SLOT, SAVED, Refusal, explain, say
 from ckptwrap.schedulers.base import Scheduler, Transport
 from ckptwrap.schedulers.classad import ClassAd
 
@@ -31,6 +31,8 @@ class HTCondor(Scheduler):
         path = os.environ.get("_CONDOR_MACHINE_AD")
         machine = _read_ad(path) if path else ClassAd("")
         self.grace = self._vacate_seconds(machine)
+        self.slot_began = min(job.number("JobCurrentStartDate") or math.inf, self._started)
+        self.slot_ends = machine.number("GLIDEIN_ToDie") or math.inf
         self.cpus = int(machine.number("Cpus") or job.number("RequestCpus") or 0)
         # Pools hold a job that exceeds its request, even in a larger slot.
         limits = machine.number("Memory"), job.number("RequestMemory")
@@ -43,6 +45,7 @@ class HTCondor(Scheduler):
         self.private = os.getcwd() == self._sandbox
         if self._in_sandbox:
             self.default_checkpoint = globs.relative(os.path.join(self._sandbox, "job.ckpt"))
+        self._would_lose_checkpoint = False  # if the job exited without an eviction
         self._has_output_list = "TransferOutput" in job
         self._listed = job.items("TransferOutput") if self._in_sandbox else []
         self._own = {os.path.basename(job.text(n)) for n in ("Out", "Err", "Cmd", "X509UserProxy")}
@@ -94,6 +97,7 @@ class HTCondor(Scheduler):
             on_eviction=evict_uploads and among_outputs and not redirected,
             outputs_travel_alone=evict_uploads and not among_outputs,
         )
+        self._would_lose_checkpoint = not transport.on_request
         if not is_needed:
             return transport
         if not transport.on_request and not transport.on_eviction:
@@ -107,6 +111,24 @@ class HTCondor(Scheduler):
         elif not transport.on_request:
             say(f"timed saves will be lost if this machine dies. The submit file needs:{missing}")
         return transport
+
+    def obstacle_to_new_slot(self) -> str:
+        if self._would_lose_checkpoint:
+            return f"the submit file needs checkpoint_exit_code = {SAVED}, to upload the checkpoint"
+        if not re.search(rf"\b{NEW_SLOT}\b", self._job.text("OnExitRemove")):
+            return (
+                f"the submit file needs on_exit_remove = ExitCode =!= {NEW_SLOT}. "
+                "ckptwrap submit writes that, and keeps max_retries working beside it"
+            )
+        return ""
+
+    def give_up_slot(self) -> int:
+        return NEW_SLOT
+
+    def publish(self, progress: str) -> None:
+        from ckptwrap.schedulers import chirp
+
+        chirp.publish({"ChirpCkptwrapProgress": progress, "ChirpCkptwrapSaved": int(time.time())})
 
     def owns(self, name: str) -> bool:
         return self.private and (name in self._own or bool(_OWN_FILES.match(name)))

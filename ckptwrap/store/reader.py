@@ -3,6 +3,7 @@
 import fcntl
 import os
 import stat
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
@@ -14,6 +15,7 @@ from ckptwrap.store import codecs, layout, slots
 from ckptwrap.store.layout import Damage, Header
 from ckptwrap.store.records import Entry, Extent, Manifest
 
+_FLOCK = struct.Struct("hhqqi4x")
 _BULKY_BYTES = 32 << 20
 
 Sink = Callable[[int, memoryview], None]  # takes the content at an offset
@@ -172,9 +174,15 @@ def _ignore(offset: int, data: memoryview) -> None:
     pass
 
 
+def lock_first_byte(descriptor: int, command: int, kind: int) -> int:
+    """Returns the kind of lock that the kernel reports."""
+    request = _FLOCK.pack(kind, os.SEEK_SET, 0, 1, 0)
+    return int(_FLOCK.unpack(fcntl.fcntl(descriptor, command, request))[0])
+
+
 @contextmanager
-def reading(path: str) -> Iterator[Reader]:
+def reading(path: str, crew: Crew | None = None) -> Iterator[Reader]:
     with files.opened(path, os.O_RDONLY | os.O_NONBLOCK) as descriptor:
         with suppress(OSError):  # a running job then overwrites nothing that we may be reading
-            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1)
-        yield Reader(path, descriptor)
+            lock_first_byte(descriptor, fcntl.F_OFD_SETLK, fcntl.F_RDLCK)
+        yield Reader(path, descriptor, crew)

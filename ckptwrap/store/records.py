@@ -95,6 +95,9 @@ class Step(Struct):
     has_helpers: bool = False  # it has started other programs, which may have written those
     outputs: dict[str, str] = {}  # name: digest, once finished
 
+    def unstarted(self) -> "Step":
+        return Step(self.identity, self.driver, self.fidelity, self.baseline)
+
     def entries(self) -> Iterator[Entry]:
         yield from self.baseline.originals
         yield from self.files
@@ -108,6 +111,7 @@ class Ending(Struct):
     time: float
     slot: str
     touched: list[str]  # files from before the job that it changed
+    is_last: bool = False  # in its slot, whose time was up
 
 
 class History(Struct):
@@ -117,6 +121,9 @@ class History(Struct):
     run_seconds: float = 0.0
     commit_seconds: float = 0.0
     restart_seconds: float = 0.0
+    answer_seconds: float = 0.0  # from the last request for a save until the program had one
+    progress_time: float = 0.0  # of the last commit in which the job had got further
+    only_in: str = ""  # the mirror that has the progress, if this is only a note
     disk_rate: float = 0.0  # bytes per second, once a commit has been large enough to tell
     link_rate: float = 0.0
     lossy: dict[str, float] = {}  # the largest tolerance that each array has been stored within

@@ -77,6 +77,8 @@ def extract(reader: Reader, folder: str) -> list[str]:
     if not manifest or manifest.step.state != "resumable":
         finished = manifest and manifest.step.state == "finished"
         why = "the job has finished, and its results are in its folder"
+        if manifest and manifest.history.only_in:
+            raise Refusal(f"{reader.path} is only a note. Extract from {manifest.history.only_in}")
         raise Refusal(f"{reader.path} holds no files: {why if finished else 'no save is whole'}")
 
     def locate(name: str) -> str:

@@ -3,9 +3,9 @@
 import errno
 import fcntl
 import os
-import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from ckptwrap import files
 from ckptwrap.crew import Crew
@@ -14,13 +14,12 @@ from ckptwrap.store import layout
 from ckptwrap.store.chunking import File, Source
 from ckptwrap.store.intake import Intake, Policy
 from ckptwrap.store.layout import Damage, Flags, Header
-from ckptwrap.store.reader import Piece, Reader
-from ckptwrap.store.records import Entry, Extent, Manifest
+from ckptwrap.store.reader import Piece, Reader, lock_first_byte
+from ckptwrap.store.records import Entry, Extent, History, Manifest
 from ckptwrap.store.space import Space
 
 _MODE = 0o600
 _NEGLIGIBLE_BYTES = 1 << 16
-_FLOCK = struct.Struct("hhqqi4x")
 
 
 class Writer(Reader):
@@ -30,19 +29,36 @@ class Writer(Reader):
     a header points at a manifest that lists them, so a crash at any moment leaves the last commit.
     """
 
-    def __init__(self, path: str, crew: Crew | None = None) -> None:
+    def __init__(
+        self, path: str, crew: Crew | None = None, shared_as: os.stat_result | None = None
+    ) -> None:
+        """A file that is `shared_as` a folder takes that folder's group and access."""
         super().__init__(path, _open_locked(path), crew)
         self.space = Space(self._descriptor, max(self.size, layout.DATA_OFFSET))
         self.policy = Policy()
         self._extents: dict[Extent, set[Extent]] = {}  # of each manifest
         self._may_reuse = True
+        self._shared_as = shared_as
         status = os.fstat(self._descriptor)
-        if status.st_size and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+        if shared_as:
+            self._share()
+        elif status.st_size and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
             self.close()
             raise Refusal(
                 f"another user owns or can write {path}, so it cannot be trusted. If you know "
                 "where it came from, make it yours alone: copy it, then chmod 600 the copy"
             )
+
+    def _share(self) -> None:
+        if folder := self._shared_as:
+            with suppress(
+                PermissionError
+            ):  # it is another user's already, or that group is not ours
+                os.fchown(self._descriptor, -1, folder.st_gid)
+            # Where the group could not be set, the folder's access would go to another one.
+            is_same = os.fstat(self._descriptor).st_gid == folder.st_gid
+            with suppress(PermissionError):
+                os.fchmod(self._descriptor, _MODE | folder.st_mode & (0o064 if is_same else 0o004))
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -77,9 +93,8 @@ class Writer(Reader):
     def _is_being_read(self) -> bool:
         """A reader may still go by an older header."""
         with suppress(OSError):
-            wanted = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 1, 0)
-            kind, *_ = _FLOCK.unpack(fcntl.fcntl(self._descriptor, fcntl.F_GETLK, wanted))
-            return bool(kind == fcntl.F_RDLCK)
+            other = lock_first_byte(self._descriptor, fcntl.F_OFD_GETLK, fcntl.F_WRLCK)
+            return other == fcntl.F_RDLCK
         return False
 
     def _live(self, header: Header) -> set[Extent]:
@@ -129,6 +144,7 @@ class Writer(Reader):
             with files.replacing(os.path.realpath(self.path), _MODE) as descriptor:
                 self._descriptor = os.dup(descriptor)
                 _lock(self._descriptor, self.path)
+                self._share()
                 self.space = Space(self._descriptor, layout.DATA_OFFSET)
                 self.space.cache_room = before["space"].cache_room
                 self._extents, self._checked = {}, set()
@@ -155,9 +171,37 @@ class Writer(Reader):
             number += 1
             aside = f"{self.path}.damaged{number}"
         os.rename(self.path, aside)
+        self._open_again()
+        return aside
+
+    def replace_with(self, other: str) -> None:
+        """Another checkpoint on the same file system takes this one's place."""
+        os.rename(other, os.path.realpath(self.path))
+        self._open_again()
+
+    def _open_again(self) -> None:
         self.close()
         Writer.__init__(self, self.path, self.crew)
-        return aside
+
+    def rewind(self, history: History) -> None:
+        """Leave only the generation from before the program started."""
+        origin, flags = self.header.origin, self.header.flags
+        with self._rewriting() as old:
+            manifest = Manifest(self._copy(old, origin, {}).steps, history)
+            place = self._put_manifest(manifest)
+            self._write_header(Header(flags, self.header.sequence, newest=place, origin=place))
+
+    def follow(self, source: Reader) -> None:
+        """Commit the newest generation of another checkpoint, copying only the missing chunks."""
+        header = source.header
+        self.discard()
+        copied: dict[object, Extent] = {each[1:]: each for each in self._live(self.header)}
+        origin, newest = (
+            self._put_manifest(self._copy(source, place, copied))
+            for place in (header.origin, header.newest)
+        )
+        ours = self.header
+        self._write_header(Header(header.flags, ours.sequence, 0, newest, ours.newest, origin))
 
     def compact(self, tolerance: float, most_fallback_bytes: float = float("inf")) -> bool:
         """Reclaim dead space if it exceeds `tolerance` times the live data.
@@ -181,31 +225,34 @@ class Writer(Reader):
             raise OSError(errno.EIO, f"it is damaged on disk: {damage}", self.path) from None
         return True
 
+    def _copy(self, source: Reader, place: Extent, copied: dict[object, Extent]) -> Manifest:
+        """Puts a generation's chunks, unless they are among those `copied`, which they join."""
+        manifest = source.manifest(place)
+
+        def put(extent: Extent, _: int, data: memoryview) -> None:
+            copied[extent[1:]] = Extent(self.space.put(data), *extent[1:])
+
+        pieces = {
+            each[1:]: Piece(entry.name, each, 0, partial(put, each))
+            for entry in manifest.entries()
+            for each in entry.extents
+            if each[1:] not in copied
+        }
+        source.pour(list(pieces.values()), unpack=False)
+        for entry in manifest.entries():
+            entry.extents = [copied[each[1:]] for each in entry.extents]
+        return manifest
+
     def _copy_generations(self, old: Reader, header: Header) -> None:
-        offsets: dict[int, int] = {}
-
-        def move(offset: int, data: memoryview) -> None:
-            offsets[offset] = self.space.put(data)
-
+        copied: dict[object, Extent] = {}
         moved: dict[Extent, Extent] = {}
         # Oldest first: a file that is cut short then loses its newest generation, not all of them.
         for place in reversed(header.generations()):
             try:
-                manifest = old.manifest(place)
-                pieces = {
-                    each.offset: Piece(entry.name, each, each.offset, move)
-                    for entry in manifest.entries()
-                    for each in entry.extents
-                    if each.offset not in offsets
-                }
-                old.pour(list(pieces.values()), unpack=False)
+                moved[place] = self._put_manifest(self._copy(old, place, copied))
             except Damage:
                 if place == header.newest:
                     raise
-                continue
-            for entry in manifest.entries():
-                entry.extents = [Extent(offsets[each.offset], *each[1:]) for each in entry.extents]
-            moved[place] = self._put_manifest(manifest)
         newest, previous, origin = (
             moved.get(place, layout.NOWHERE)
             for place in (header.newest, header.previous, header.origin)

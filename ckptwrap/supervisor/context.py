@@ -84,6 +84,7 @@ class Context:
             name in self._own_names
             or name.startswith((f"{self.checkpoint}.damaged", f"{self.checkpoint}.cut"))
             or f"{os.sep}{files.OWN_PREFIX}" in f"{os.sep}{name}"
+            or self.options.mirror in (name, os.path.dirname(name))
             or self.scheduler.owns(name)
         )
 

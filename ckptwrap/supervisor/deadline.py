@@ -40,6 +40,10 @@ class Deadline:
     def is_near(self) -> bool:
         return self.seconds_to_wait() <= 0
 
+    def is_at_hand(self) -> bool:
+        """Whether there is time left only for a small upload."""
+        return self._signals.impatient or self._seconds_left() <= self._grace * _MARGIN
+
     def is_past(self) -> bool:
         """Whether to abandon a save, so that the checkpoint before it can still be uploaded."""
         reserve = min(self._upload_seconds, self._grace / 2) if self._upload_seconds else None

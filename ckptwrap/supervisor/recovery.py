@@ -50,7 +50,7 @@ class Recovery:
 
         place, best = self._store.newest_whole(self._depth) or (None, None)
         is_damaged = place != self._store.header.newest
-        manifest = best or replace(known, steps=[_unstarted(known.step)])
+        manifest = best or replace(known, steps=[known.step.unstarted()])
         step, history = manifest.step, manifest.history
         self._context.claims.open(self._store, manifest)
         differences, edited = self._differences(step, known.history)
@@ -79,7 +79,14 @@ class Recovery:
         if is_damaged:
             aside = self._store.set_aside()
             say(f"no saved progress is whole, so the job starts over. The file is kept as {aside}")
-        return self._begin(replace(known.history, checkpoints=0))
+        if known.history.only_in:
+            say(f"the job starts over: its progress is in {known.history.only_in}, out of reach")
+        return self._begin(replace(known.history, checkpoints=0, only_in=""))
+
+    def is_finished(self) -> bool:
+        """Whether this very job has nothing left to do."""
+        _, known = self._store.newest_readable() or (None, None)
+        return bool(known and known.step.state == "finished" and self._keep_results(known.step))
 
     def _is_same_sandbox_job(self, step: Step) -> bool:
         baseline = step.baseline
@@ -132,7 +139,7 @@ class Recovery:
             self.put_back(step, spare)
         elif self._context.driver.runs_from_top:
             claims.roll_back(spare=claims.grown)
-            self.put_back(replace(_unstarted(step), stdout_bytes=step.stdout_bytes), spare)
+            self.put_back(replace(step.unstarted(), stdout_bytes=step.stdout_bytes), spare)
         self._stdout_at_launch = self._context.stdout_bytes()
 
     def restore_deferred(self, step: Step) -> None:
@@ -184,7 +191,7 @@ class Recovery:
 
     def undo_everything(self, step: Step) -> None:
         self._context.claims.roll_back()
-        self.put_back(_unstarted(step))
+        self.put_back(step.unstarted())
 
     def _adopt_sandbox(self, step: Step) -> None:
         """A checkpoint that has moved to a new scheduler job finds that job's inputs around it."""
@@ -215,7 +222,7 @@ class Recovery:
             )
         self._scheduler.remove_stand_ins()
         self._context.claims.roll_back()
-        start = replace(_unstarted(step), baseline=replace(baseline, originals=originals))
+        start = replace(step.unstarted(), baseline=replace(baseline, originals=originals))
         self.put_back(start, spare=set(self._context.inputs) - saved.keys())
 
     def _start_over_blind(self) -> Manifest:
@@ -300,7 +307,3 @@ class Recovery:
             return manifest, Flags.HAD_FILES if baseline.originals else Flags(0)
 
         return self._store.begin(build)
-
-
-def _unstarted(step: Step) -> Step:
-    return Step(step.identity, step.driver, step.fidelity, step.baseline)

@@ -12,12 +12,13 @@ from ckptwrap import schedulers
 from ckptwrap.crew import Crew
 from ckptwrap.drivers.base import Exit, Running, Verdict
 from ckptwrap.files import Signature
-from ckptwrap.messages import NOT_FOUND, NOTHING_SAVED, SAVED, Refusal, StartOver, say
+from ckptwrap.messages import NEW_SLOT, NOT_FOUND, NOTHING_SAVED, SAVED, Refusal, StartOver, say
 from ckptwrap.options import Options
 from ckptwrap.processes import ProcessTree
 from ckptwrap.store.layout import Damage
 from ckptwrap.store.writer import Writer
 from ckptwrap.supervisor.context import Context, checkpoint_path
+from ckptwrap.supervisor.copies import Copies
 from ckptwrap.supervisor.deadline import Deadline
 from ckptwrap.supervisor.identity import is_regular_file
 from ckptwrap.supervisor.recovery import Recovery
@@ -25,6 +26,7 @@ from ckptwrap.supervisor.saver import Saver
 from ckptwrap.supervisor.signals import Signals
 from ckptwrap.supervisor.sources import Sources
 from ckptwrap.supervisor.supervision import Supervision
+from ckptwrap.supervisor.time_limit import TimeLimit
 from ckptwrap.supervisor.workspace import remove
 
 _IDLE_SECONDS = 0.2
@@ -49,8 +51,10 @@ def run(argv: list[str], options: Options, environment: dict[str, str], signals:
         if checkpoint in scheduler.outputs and not os.path.exists(checkpoint):
             with suppress(OSError):  # or the job would be held for that, and not for the real cause
                 os.close(os.open(checkpoint, os.O_CREAT, 0o600))
-        if status == SAVED or (signals.eviction and status != 0):
+        if status in (SAVED, NEW_SLOT) or (signals.eviction and status != 0):
             scheduler.add_stand_ins()
+        if signals.eviction and status in (SAVED, NOTHING_SAVED):
+            scheduler.after_eviction()
 
 
 class Supervisor:
@@ -64,8 +68,19 @@ class Supervisor:
         self._deadline = deadline
         self._recovery = Recovery(context, store)
         self._first_setup: dict[str, Signature] | None = None
+        self._limit = TimeLimit(context)
+        self._copies: Copies | None = None
+        if context.options.mirror and context.is_protected:
+            self._copies = Copies(context, store, deadline, context.options.mirror)
 
     def run(self) -> int:
+        if self._has_uploaded_last_save():
+            return self._give_up_slot()
+        if self._copies and not self._recovery.is_finished():
+            self._copies.take_the_best(lambda: bool(self._signals.eviction))
+            if self._signals.eviction:  # a recovery now might start over for want of the mirror
+                _, known = self._store.newest_readable() or (None, None)
+                return SAVED if known and known.history.checkpoints else NOTHING_SAVED
         stdin_offset = os.lseek(0, 0, os.SEEK_CUR) if is_regular_file(0) else None
         while (status := self._attempt()) is None:
             if _is_fed_by_pipe():
@@ -74,6 +89,23 @@ class Supervisor:
             if stdin_offset is not None:
                 os.lseek(0, stdin_offset, os.SEEK_SET)
         return status
+
+    def _has_uploaded_last_save(self) -> bool:
+        """The run before ended for lack of time, and we have been started again in place."""
+        if not self._context.transport.on_request:
+            return False
+        _, known = self._store.newest_readable() or (None, None)
+        ending = known.history.ending if known else None
+        return bool(ending and ending.is_last and ending.slot == self._context.scheduler.slot)
+
+    def _give_up_slot(self) -> int:
+        say("the time is up and the job is saved; it goes on when it is started again")
+        return self._context.scheduler.give_up_slot()
+
+    def _on_commit(self) -> None:
+        self._context.scheduler.publish(self._saver.manifest.step.progress)
+        if self._copies:
+            self._copies.mirror.update()
 
     def _attempt(self) -> int | None:
         """One launch of the program. None means that another must follow."""
@@ -90,6 +122,7 @@ class Supervisor:
         self._sources, self._first_setup = Sources(context), None
         context.workspace.setup = {}
         self._saver = Saver(context, self._store, manifest, self._sources, self._deadline.is_past)
+        self._saver.on_commit = self._on_commit
         self._driver.unprotected_reason = (
             self._driver.unprotected_reason or manifest.history.unprotected
         )
@@ -99,6 +132,8 @@ class Supervisor:
             return self._leave(time.time())
 
         self._announce()
+        if self._copies:
+            self._copies.mirror.update()
         if self._is_restored or self._driver.runs_from_top:
             context.claims.break_seal()
         shutil.rmtree(context.scratch, ignore_errors=True)
@@ -106,6 +141,8 @@ class Supervisor:
             return self._launch()
         except StartOver as reason:
             say(f"starting over: {reason}")
+            if self._copies:
+                self._copies.mirror.remove(manifest.step.identity)
             self._recovery.start_over(manifest, "" if reason.is_asked_for else str(reason))
             return None
         except Damage as damage:
@@ -139,7 +176,9 @@ class Supervisor:
             driver.attach(
                 Running(tree, signatures, self._deadline.is_near, self._begin_program, preview)
             )
-            supervision = Supervision(context, saver, self._signals, self._deadline, tree)
+            supervision = Supervision(
+                context, saver, self._signals, self._deadline, self._limit, tree
+            )
             status = supervision.follow()
             duration = time.monotonic() - launched
             if tree.main.error:
@@ -149,14 +188,18 @@ class Supervisor:
                 verdict = self._judge(status, duration, supervision.maybe_signalled)
 
         if status is None:
-            return self._leave(supervision.saved_at)
+            return self._leave(supervision.saved_at, supervision.is_out_of_time)
         context.workspace.setup = self._first_setup or {}  # for every step's results to count
         if verdict is Verdict.FINISHED:
             saver.record_finish()
+            if self._copies:
+                self._copies.finish(saver.manifest)
             self._mark_for_transfer()
             return 0
         if verdict is Verdict.FAILED:
             return self._pass_on_failure(status, duration)
+        if supervision.is_out_of_time and self._limit.may_leave(saver.history):
+            return self._leave(time.time(), is_last=True)
         if self._signals.eviction or (saver.has_progressed and context.transport.on_request):
             return self._leave(time.time())
         # If that was the real end, doubted only because of a request, the next launch reaches it.
@@ -220,29 +263,34 @@ class Supervisor:
             self._context.program.diagnose()
         self._driver.show_failure()
         self._end_in_failure("restart" if status == SAVED else "failed")
+        if self._copies:
+            self._copies.catch_up()
         if status == SAVED:
             self._saver.compact(for_upload=self._context.transport.on_request)
         self._mark_for_transfer()
         return status if status >= 0 else 128 - status
 
-    def _leave(self, stopped_at: float) -> int:
+    def _leave(self, stopped_at: float, is_last: bool = False) -> int:
+        """`is_last` says that the slot's time is up."""
         context, saver = self._context, self._saver
         evicted = self._signals.eviction is not None
         step = saver.manifest.step
         spoiled = saver.spoiled_inputs()
-        saver.record_ending(
-            "evicted" if evicted else "restart", stopped_at - self._driver.startup_seconds
-        )
+        is_last &= not evicted
+        since = stopped_at - self._driver.startup_seconds
+        saver.record_ending("evicted" if evicted else "restart", since, is_last)
         if evicted and context.transport.outputs_travel_alone:
             self._recovery.undo_everything(step)
-        elif evicted:
+        elif evicted or is_last:
             for name in context.scheduler.inputs.intersection(spoiled):
                 remove(name)  # so that the original is sent again, and not this copy
             if context.transport.on_eviction and context.scheduler.private:
                 for name, status in context.workspace.job_files().items():
                     if status.st_size > _BULKY_BYTES and name not in step.baseline.present:
                         remove(name)  # or it would be uploaded twice: the checkpoint restores it
-        if context.transport.on_request or context.transport.on_eviction:
+        is_in_place = context.transport.on_request and not (evicted or is_last)
+        is_note = self._copies and self._copies.leave(saver.manifest, is_in_place)
+        if not is_note and (context.transport.on_request or context.transport.on_eviction):
             saver.compact(for_upload=True)
         context.scheduler.mark_for_transfer([context.checkpoint])
         if step.state != "resumable":
@@ -250,7 +298,7 @@ class Supervisor:
             return NOTHING_SAVED
         if evicted:
             say(f"saved {step.progress}; run the same command to resume")
-        return SAVED
+        return self._give_up_slot() if is_last and not context.transport.on_request else SAVED
 
     def _mark_for_transfer(self) -> None:
         context = self._context

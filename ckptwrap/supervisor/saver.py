@@ -64,6 +64,7 @@ class Saver:
         self._signatures: Signatures = {}  # of the files as committed
         self._counted_until = time.monotonic()
         self._last_failure = ""
+        self.on_commit: Callable[[], None] = lambda: None
 
     @property
     def history(self) -> History:
@@ -256,6 +257,7 @@ class Saver:
         manifest = Manifest([*self.manifest.steps[:-1], staged.step], history)
         core = set(staged.snapshot.core)
         is_progress = not core or _sums(staged.step, core) != _sums(self.manifest.step, core)
+        history.progress_time = time.time() if is_progress else history.progress_time
         with self._writing("save"):
             self._store.commit(manifest, self._flags(staged.step))
             self.manifest, self._signatures, self._last_failure = manifest, staged.signatures, ""
@@ -263,6 +265,7 @@ class Saver:
             history.commit_seconds = staged.seconds + time.monotonic() - started
             self.has_progressed |= is_progress
             self._is_current = True
+            self.on_commit()
             return is_progress
         return False
 
@@ -284,7 +287,9 @@ class Saver:
     def record_start(self) -> None:
         """Count how the last run ended. From here on, a kill leaves no ending behind."""
         history, ending = self.history, self.history.ending
-        if ending and ending.how == "restart" and ending.slot == self._context.scheduler.slot:
+        if ending and ending.is_last:
+            pass  # it left by choice, and its wait for a slot is no cost of a checkpoint
+        elif ending and ending.how == "restart" and ending.slot == self._context.scheduler.slot:
             history.restart_seconds = max(time.time() - ending.time, 0.0)
             history.link_rate = pace.link_rate(self._context) or history.link_rate
         elif not ending or ending.how != "failed":
@@ -295,16 +300,18 @@ class Saver:
         history.ending = None
         self._amend()
 
-    def record_ending(self, how: Literal["evicted", "restart", "failed"], since: float) -> None:
+    def record_ending(
+        self, how: Literal["evicted", "restart", "failed"], since: float, is_last: bool = False
+    ) -> None:
         """`since` is when the program last did useful work, by the wall clock."""
         self._unstage()
         self._count_time()
         is_still = self._context.driver.is_holding and self._is_current
         self._context.claims.seal(self.history.checkpoints if is_still else None)
         touched = self._context.workspace.touched()
-        self.history.ending = Ending(how, since, self._context.scheduler.slot, touched)
-        if how != "restart":
-            self.history.note(time.time(), how)
+        self.history.ending = Ending(how, since, self._context.scheduler.slot, touched, is_last)
+        if how != "restart" or is_last:
+            self.history.note(time.time(), "left at the time limit" if is_last else how)
         self._amend()
 
     def compact(self, for_upload: bool = False, watch: Callable[[], None] | None = None) -> None:

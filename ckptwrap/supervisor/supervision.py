@@ -13,6 +13,7 @@ from ckptwrap.supervisor.deadline import Deadline
 from ckptwrap.supervisor.overlap import Needless, Overlap
 from ckptwrap.supervisor.saver import Saver
 from ckptwrap.supervisor.signals import Signals
+from ckptwrap.supervisor.time_limit import TimeLimit
 from ckptwrap.supervisor.timer import auto_interval
 
 _IMMINENT_SECONDS = 1.0
@@ -30,7 +31,7 @@ class State(enum.Enum):
 
 
 _NEXT_STATES = {
-    State.WORKING: {State.SAVING, State.ENDED},
+    State.WORKING: {State.SAVING, State.LEAVING, State.ENDED},
     State.SAVING: {State.WORKING, State.LINGERING, State.LEAVING, State.ENDED},
     State.LINGERING: {State.WORKING, State.LEAVING, State.ENDED},
 }
@@ -43,6 +44,7 @@ class Supervision:
         saver: Saver,
         signals: Signals,
         deadline: Deadline,
+        limit: TimeLimit,
         tree: ProcessTree,
     ) -> None:
         self._context = context
@@ -50,7 +52,9 @@ class Supervision:
         self._saver = saver
         self._signals = signals
         self._deadline = deadline
+        self._limit = limit
         self._tree = tree
+        self.is_out_of_time = False  # the next save is the last in this slot
         self._overlap = Overlap(context, tree, signals)
         self._state, self._entered = State.WORKING, time.monotonic()
         self._linger = 0.0
@@ -73,6 +77,8 @@ class Supervision:
         self._complained = False
         every = self._context.options.every or auto_interval(self._saver.history, _CHANCE)
         self._interval = max(every, at_least) if self._context.is_protected else math.inf
+        if self.is_out_of_time:
+            self._interval = min(self._interval, _IMMINENT_SECONDS)
 
     def follow(self) -> int | None:
         """Returns the program's status when it ends, or None when it is time to leave."""
@@ -90,19 +96,42 @@ class Supervision:
                     self._interval = 0.0  # it is a request to save, and must be counted as one
                 else:
                     tree.send(number)
+            if not self.is_out_of_time and self._time_to_limit() <= 0:
+                self.is_out_of_time = True
+                self._ask_for_save()
             if self._state is State.WORKING and self._time_in_state() >= self._interval:
-                if driver.lends_memory and not self._context.transport.on_request:
+                if driver.lends_memory and not self._leaves_after_save():
                     self._overlap.prepare()
                 self._ask_for_save()
             self._collect()
+            if self.is_out_of_time and self._time_to_limit() <= 0 and not signals.eviction:
+                self._leave_for_time()
             if self._state is State.LEAVING:
                 return None
             driver.release()
             if self._state is State.WORKING:
                 self._compact_if_due()
             descriptors, seconds = driver.wake_on()
-            chores = self._overlap.watch(), self._context.claims.beat()
+            chores = self._overlap.watch(), self._context.claims.beat(), self._time_to_limit()
             signals.wait(min(seconds, self._time_to_next_duty(), *chores), descriptors)
+
+    def _time_to_limit(self) -> float:
+        """Until the last save of this slot is due, or once it is, until it is too late."""
+        if self._signals.eviction:
+            return math.inf
+        if self.is_out_of_time:
+            return self._limit.seconds_to_last_call(self._saver.history)
+        return self._limit.seconds_to_last_save(self._saver.history)
+
+    def _leaves_after_save(self) -> bool:
+        return self.is_out_of_time or self._context.transport.on_request
+
+    def _leave_for_time(self) -> None:
+        if self._state is not State.LEAVING:
+            self.is_out_of_time = self._limit.may_leave(self._saver.history)
+            if self.is_out_of_time:
+                self._tree.pause()
+                self._enter(State.LEAVING)
 
     def _ask_for_save(self) -> None:
         if self._state is State.WORKING:
@@ -151,6 +180,8 @@ class Supervision:
     def _pursue_save(self, snapshot: Snapshot | None) -> None:
         saver = self._saver
         self._overlap.has_let_go = False
+        if snapshot and snapshot.answers:
+            saver.history.answer_seconds = self._time_in_state()
         if snapshot and not self._stage(snapshot) and snapshot.answers:
             self._after_save(snapshot, is_progress=False)
         elif (staged := saver.sound) and (
@@ -165,7 +196,7 @@ class Supervision:
                 self._after_save(staged.snapshot, is_progress)
 
     def _stage(self, snapshot: Snapshot) -> bool:
-        if self._signals.eviction or self._context.transport.on_request:
+        if self._signals.eviction or self._leaves_after_save():
             return self._saver.stage(snapshot)
         try:
             return self._saver.stage(snapshot, self._overlap)
@@ -179,9 +210,11 @@ class Supervision:
             was_slow = self._time_in_state() > self._interval * _SLOW_ANSWER
             elapsed = time.monotonic() - self._launched
             self._saver.history.hold_off = 2 * elapsed if was_slow or not is_progress else 0.0
+        if self.is_out_of_time and is_progress and not self._signals.eviction:
+            self.is_out_of_time = self._limit.may_leave(self._saver.history)
         if self._overlap.has_let_go:  # an eviction that came meanwhile needs a save of its own
             self._back_to_work()
-        elif self._signals.eviction or (is_progress and self._context.transport.on_request):
+        elif self._signals.eviction or (is_progress and self._leaves_after_save()):
             self._linger = snapshot.linger
             self._enter(State.LINGERING)
         else:
