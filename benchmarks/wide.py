@@ -20,9 +20,9 @@ LEAVE = "import ckptwrap, os\nckptwrap.save_now()\nos._exit(0 if os.path.exists(
 
 
 def _compare(title, measure, large):
-    """`measure` gives the seconds of each of its parts. The smaller size also warms it up."""
+    """`measure` gives the seconds of each of its parts. A still smaller size warms it up."""
     results = []
-    for size in (large // 10, large // 10, large):
+    for size in (max(large // 100, 1), large // 10, large):
         clear("job", "end", "extracted")
         os.mkdir("job")
         os.chdir("job")

@@ -104,7 +104,7 @@ def sander():
     shutil.copytree("plain", "wrapped")
     commands = {"plain": plain, "wrapped": [*RUN, "--every", "1m", "--", *plain]}
     ratios = []
-    for turn in range(4):
+    for turn in range(2):
         started, ends = time.perf_counter(), {}
         quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         jobs = {
@@ -121,7 +121,7 @@ def sander():
                     ends.setdefault(name, time.perf_counter() - started)
         assert status("wrapped/job.ckpt")["checkpoints"] >= 1
         ratios.append(ends["wrapped"] / ends["plain"])
-    figure = f"{sum(ratios) / 4:.3f} times plain sander ({min(ratios):.3f} to {max(ratios):.3f})"
+    figure = f"{sum(ratios) / 2:.3f} times plain sander ({min(ratios):.3f} to {max(ratios):.3f})"
     row(f"sander for {ends['plain']:.0f} s, with a checkpoint each minute", figure)
 
 

@@ -1,6 +1,7 @@
 """Spreads work on bulk data over the slot's CPUs, while the main thread keeps watch."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
@@ -12,6 +13,7 @@ Task = TypeVar("Task")
 _MOST_THREADS = 4  # more only compete for the memory bus and the disk
 _LEAST_BYTES = 8 << 20
 _LEAST_CHUNK_BYTES = 16 << 10  # with smaller chunks, threads only fight over the interpreter
+_STACK_BYTES = 2 << 20
 PULSE_SECONDS = 0.02
 
 
@@ -33,21 +35,37 @@ class Crew:
         if total < _LEAST_BYTES:
             worker(self._pulsing(tasks))
             return
-        from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-
-        threads = threads or self.size if total >= _LEAST_CHUNK_BYTES * len(chunk_sizes) else 1
+        wanted = threads or self.size if total >= _LEAST_CHUNK_BYTES * len(chunk_sizes) else 1
         queue = list(tasks)
         shared = iter(queue)
-        with ThreadPoolExecutor(threads) as pool:
+        errors: list[BaseException] = []
+
+        def work() -> None:
             try:
-                working = {pool.submit(worker, shared) for _ in range(threads)}
-                while working:
-                    self.pulse()
-                    done, working = wait(working, PULSE_SECONDS, FIRST_EXCEPTION)
-                    for each in done:
-                        each.result()
-            finally:
+                worker(shared)
+            except BaseException as error:
+                errors.append(error)
                 queue.clear()
+
+        started = []
+        threading.stack_size(_STACK_BYTES)  # or each would take all of ulimit -s out of ulimit -v
+        with suppress(RuntimeError):  # the job may be allowed no more threads
+            for thread in (threading.Thread(target=work) for _ in range(wanted)):
+                thread.start()
+                started.append(thread)
+        try:
+            for thread in started:
+                while thread.is_alive():
+                    self.pulse()
+                    thread.join(PULSE_SECONDS)
+        finally:
+            queue.clear()
+            for thread in started:
+                thread.join()
+        if errors:
+            raise errors[0]
+        if not started:
+            worker(self._pulsing(tasks))
         with suppress(AttributeError):  # glibc would keep what the threads have freed
             files.libc().malloc_trim(0)
 

@@ -134,14 +134,22 @@ def test_arrays_travel_by_socket_where_memory_is_off_limits(folder):
     assert_resumes(job, prints=(2, 2))
 
 
-def test_damage_that_shows_only_while_resuming_falls_back(folder):
+@pytest.mark.parametrize("stdin", [subprocess.DEVNULL, subprocess.PIPE])
+def test_damage_to_a_large_array_falls_back(folder, stdin):
     job = counting(folder, 40, 8)
     assert job.evict_at(2) == job.evict_at(3) == 85
     with reading(job.checkpoint) as reader:
         buffers = reader.manifest(reader.header.newest).step.buffers
     flip_byte(job.checkpoint, max(buffers, key=lambda each: each.size).extents[-1].offset)
-    job.finish()
+    assert job.run(stdin=stdin) == 0
     assert "falling back" in job.stderr and "".join(job.stdout.split()) == "12345345678"
+
+
+def test_it_saves_under_tight_ulimits(folder):
+    job = counting(folder, 100, 8)
+    job.words[:0] = ["bash", "-c", 'ulimit -v 400000 -s 400000; exec "$@"', "-"]
+    assert job.evict_at(2) == 85
+    end(job)
 
 
 def test_an_upload_leaves_out_a_large_fallback(folder):

@@ -192,6 +192,37 @@ def test_only_the_arrays_that_are_named_are_rounded(folder):
 
 
 @pytest.mark.slow
+def test_a_name_reaches_no_further_than_it_seems_to(folder):
+    source = """
+        import numpy, torch, types
+        new = lambda: numpy.linspace(0, 1, 27_000).reshape(30, 30, 30) ** 2
+        history = [[float(n) for n in range(20_000)] for _ in range(6)]
+        sim = types.SimpleNamespace(positions=new())
+        sim.field = field = types.SimpleNamespace(sim=sim, u=new())
+        state = {"T": new(), "T.old": new()}
+        turned, shared = new().transpose(1, 0, 2) * 1, torch.from_numpy(new())
+        punned = new()
+        bits = torch.from_numpy(punned).view(torch.int64)
+
+        def velocity_verlet():
+            velocity, masses, spin = new(), new(), new()
+            for step in range(3):
+                print(step)
+            return dict(velocity=velocity, masses=masses, spin=spin)
+
+        found = velocity_verlet() | state | dict(u=field.u, positions=sim.positions, punned=punned)
+        found |= dict(turned=turned.transpose(1, 0, 2), shared=shared.numpy())
+        print(*sorted(name for name, each in found.items() if (each != new()).any()))
+    """
+    names = "velocity*", "velocity_verlet:spin", "field", "state.T", "turned", "shared", "punned"
+    options = "--tolerance", "1e-3", *(f"--lossy={each}" for each in names)
+    job = paced(folder, source, *options, python="science")
+    assert job.evict_at(1) == 85
+    job.finish()
+    assert job.stdout.endswith("\nT shared spin turned u velocity\n")
+
+
+@pytest.mark.slow
 def test_it_is_off_unless_asked_for(folder):
     (folder / "ckptwrap.toml").write_text("cpc_tolerance = 3")
     job = paced(folder, PYTHON)
@@ -224,15 +255,39 @@ def test_octave_arrays_are_rounded_and_extracted(folder):
     source = """
         wave = @() reshape(sin((1:5e5) / 50), 100, 50, []);
         u = wave(); s.v = single(u); exact = u; z = u * (1 + i); index = 1:5e5; index(1) = 1;
+        map = containers.Map([0 1], {u + 1, u + 2});
         for k = ckpt_range(1:4), tick(k); ckpt_point(k); end
         worst = @(x) max(abs(x(:)));
         errors = [worst(u - exact), worst(double(s.v) - double(single(exact)))];
         assert(all(errors > 0 & errors <= 1e-3));
+        assert(isequal(map(0), exact + 1) && ~isequal(map(1), exact + 2));
         assert(isequal(exact, wave()) && isequal(z, exact * (1 + i)) && isequal(index, 1:5e5));
     """
-    job = octave_jobs.paced(folder, source, "--tolerance", "1e-3", "--lossy", "[uszi]*")
+    job = octave_jobs.paced(
+        folder, source, "--tolerance", "1e-3", "--lossy=[uszi]*", "--lossy=map.1"
+    )
     assert job.evict_at(1) == job.move().evict_at(1) == 85, job.stderr
     assert ckptwrap("extract", job.checkpoint, "--to", folder).returncode == 0
     u = numpy.load(folder / "loop1/u.npy")
     assert 0 < abs(u - numpy.load(folder / "loop1/exact.npy")).max() <= 1e-3
     job.move().finish()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "moved"), [("u", "1 0"), ("base:u", "0 1")])
+def test_the_base_workspace_has_names_of_its_own(folder, name, moved):
+    source = """
+        1;
+        function moved = work()
+          u = sin(1:1e5);
+          for k = ckpt_range(1:4), tick(k); ckpt_point(k); end
+          moved = ~isequal(u, sin(1:1e5));
+        end
+        u = cos(1:1e5);
+        inner = work();
+        printf("%d %d\\n", inner, ~isequal(u, cos(1:1e5)));
+    """
+    job = octave_jobs.paced(folder, source, "--tolerance", "1e-3", "--lossy", name)
+    assert job.evict_at(1) == 85, job.stderr
+    job.finish()
+    assert job.stdout.endswith(f"{moved}\n")

@@ -46,7 +46,9 @@ class Running(NamedTuple):
 class Buffer(NamedTuple):
     size: int
     read_into: Callable[[int, memoryview], None]  # from an offset; threads may call it at once
-    names: Sequence[str] = ()  # what the program calls it, if it is an array in .npy form
+    # What the program calls it, if it is an array in .npy form: `u`, `grid.u` or `scope:u`. With
+    # each comes the number of its parts that a pattern must spell out.
+    names: Sequence[tuple[str, int]] = ()
 
     @classmethod
     def of(cls, data: bytes) -> "Buffer":

@@ -75,10 +75,10 @@ class Chunk:
 
 
 def cut(source: Source, most: int) -> Iterator[Chunk]:
-    """No new chunk is longer than `most`, a power of two."""
+    """No chunk that is to be rounded is longer than `most`, a power of two."""
     array = _array(source)
     if array and array.tolerance:
-        usual = layout.MOST_CHUNK_BYTES  # room for several planes of a grid
+        usual = min(layout.MOST_CHUNK_BYTES, most)  # room for several planes of a grid
     elif source.is_buffer:
         share = 1 << (source.size // _CHUNKS_PER_BUFFER).bit_length() >> 1
         usual = min(max(share, _LEAST_BUFFER_CHUNK_BYTES), _FILE_CHUNK_BYTES)
@@ -89,7 +89,7 @@ def cut(source: Source, most: int) -> Iterator[Chunk]:
     offset = 0
     while offset < source.size:
         old = next(candidates, None)
-        length = min(source.size - offset, min(usual, most) if offset else _HEAD_BYTES)
+        length = min(source.size - offset, usual if offset else _HEAD_BYTES)
         chunk = Chunk(source, offset, min(length, old.size) if old else length, old)
         if offset >= _HEAD_BYTES:
             chunk.array = array

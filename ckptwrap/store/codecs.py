@@ -1,7 +1,10 @@
 """Whether and how a chunk is compressed. A codec is imported when it is first needed."""
 
-from typing import NamedTuple
+import importlib
+from functools import cache
+from typing import Any, NamedTuple
 
+from ckptwrap.messages import Refusal, say
 from ckptwrap.store.npy import Form
 from ckptwrap.store.records import Codec
 
@@ -25,9 +28,7 @@ def pack(data: memoryview, array: Array | None, rate: float) -> tuple[Codec, byt
         return None
     from ckptwrap.store import zstd
 
-    if array and array.tolerance:
-        from ckptwrap.store import numeric
-
+    if array and array.tolerance and (numeric := _numeric()):
         packed = numeric.pack_within(data, array.form, array.tolerance)
         if packed and _saving(packed, data) >= _LEAST_LOSSY_SAVING:
             return "rounded", packed
@@ -36,9 +37,7 @@ def pack(data: memoryview, array: Array | None, rate: float) -> tuple[Codec, byt
     sample = b"".join(data[step * index :][:part] for index in range(_SAMPLE_PARTS))
     likely = _saving(zstd.pack(sample), sample)
     needed = max(rate / _NUMERIC_RATE, _LEAST_SAVING)
-    if array and likely < _GOOD_SAVING and needed < _GOOD_SAVING:
-        from ckptwrap.store import numeric
-
+    if array and likely < _GOOD_SAVING and needed < _GOOD_SAVING and (numeric := _numeric()):
         packed = numeric.pack_exactly(data, array.form, max(needed, likely))
         if packed and _saving(packed, data) >= _LEAST_SAVING:
             return "numeric", packed
@@ -47,6 +46,17 @@ def pack(data: memoryview, array: Array | None, rate: float) -> tuple[Codec, byt
         if _saving(packed, data) >= _LEAST_SAVING:
             return "zstd", packed
     return None
+
+
+@cache
+def _numeric() -> Any:
+    """None if NumPy cannot be had, which must not cost a checkpoint."""
+    try:
+        return importlib.import_module("ckptwrap.store.numeric")
+    except (ImportError, MemoryError, OSError) as error:
+        reason = str(error).strip().rpartition("\n")[2]
+        say(f"cannot load NumPy, which compresses arrays: {reason}")
+        return None
 
 
 def _saving(packed: bytes, data: bytes | memoryview) -> float:
@@ -59,6 +69,10 @@ def unpack(codec: Codec, data: memoryview, size: int) -> memoryview:
         from ckptwrap.store import zstd
 
         return memoryview(zstd.unpack(data, size))
-    from ckptwrap.store import numeric
-
-    return numeric.unpack(data, size)
+    if not (numeric := _numeric()):
+        raise Refusal(
+            "the checkpoint cannot be unpacked without it. Raise ulimit -v; a bundle needs 50 MB "
+            "more where it is unpacked"
+        )
+    content: memoryview = numeric.unpack(data, size)
+    return content

@@ -46,7 +46,7 @@ class Intake:
         self._lock = threading.Lock()
         chunks = policy.memory // _MEMORY_PER_CHUNK
         self._threads = max(min(crew.size, chunks // SLOT_BYTES), 1)
-        longest = max(1 << chunks.bit_length() >> 1, _LEAST_CHUNK_BYTES)
+        self._longest = longest = max(1 << chunks.bit_length() >> 1, _LEAST_CHUNK_BYTES)
         self._chunks = [list(chunking.cut(each, longest)) for each in sources]
 
     def read(self, copy: Slots | None = None) -> None:
@@ -112,7 +112,8 @@ class Intake:
         placed = []
         for chunk, checksum in load.chunks:
             data = slot[start : start + chunk.length]
-            if packed := codecs.pack(data, chunk.array, self._policy.rate / threads):
+            may_pack = chunk.length <= self._longest
+            if may_pack and (packed := codecs.pack(data, chunk.array, self._policy.rate / threads)):
                 codec, content = packed
                 rounding = chunk.rounding if codec == "rounded" else ""
                 packing = Packing(codec, chunk.length, checksum, rounding)

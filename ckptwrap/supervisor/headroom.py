@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import resource
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ import psutil
 
 _USABLE = 0.8  # of a limit, when planning
 _TIGHT = 0.87
+_ADDRESS_SPACE_FOR_LIBRARIES = 192 << 20
 _RECOUNT_SECONDS = 0.5  # listing the processes is slow on a crowded node
 _CGROUPS, _MEMBERSHIP = "/sys/fs/cgroup", "/proc/self/cgroup"
 
@@ -22,7 +24,7 @@ class _Use(NamedTuple):
 
 
 class Headroom:
-    """Three things limit a job: what the scheduler granted, its control groups, and the machine."""
+    """A job is limited by the scheduler, by ulimit, by its control groups and by the machine."""
 
     def __init__(self, granted: int) -> None:
         self._granted = granted
@@ -51,6 +53,8 @@ class Headroom:
         """Each limit, and what counts against it now."""
         if self._granted:
             yield self._granted, self.job_bytes() + _use(os.getpid()).now
+        if (space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            yield space, psutil.Process().memory_info().vms + _ADDRESS_SPACE_FOR_LIBRARIES
         machine = psutil.virtual_memory()
         yield machine.total, machine.total - machine.available
         for folder, limit_file, usage_file, prefix in _control_groups():

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from itertools import accumulate
 
 from ckptwrap.drivers.base import Buffer
 from ckptwrap.messages import say, some
@@ -18,17 +17,8 @@ class Lossy:
     def tolerance(self, buffer: Buffer) -> float:
         return self._tolerance if self._matching(buffer.names, self._patterns) else 0.0
 
-    def _matching(self, names: Iterable[str], patterns: Iterable[str]) -> list[str]:
-        """A name also stands for all that it holds."""
-        return [
-            name
-            for name in names
-            if any(
-                fnmatchcase(start, pattern)
-                for start in accumulate(name.split("."), "{}.{}".format)
-                for pattern in patterns
-            )
-        ]
+    def _matching(self, names: Iterable[tuple[str, int]], patterns: Iterable[str]) -> list[str]:
+        return [name for name, least in names if any(_covers(x, name, least) for x in patterns)]
 
     def rounded(self, buffers: Mapping[str, Buffer], entries: list[Entry]) -> dict[str, float]:
         """The arrays that were stored within a tolerance. The first save says which they are."""
@@ -46,8 +36,16 @@ class Lossy:
                     say(f"--lossy {pattern} rounded nothing: {self._why_not(pattern, known)}")
         return found
 
-    def _why_not(self, pattern: str, known: set[str]) -> str:
+    def _why_not(self, pattern: str, known: set[tuple[str, int]]) -> str:
         if self._matching(known, [pattern]):
             return "that is small, is not float32 or float64, or is too coarse for the tolerance"
-        names = f"Choose from {some(known, 10)}" if known else "The job has none so far"
-        return f"no large array of a Python or MATLAB job has that name. {names}"
+        plain = {name for name, _ in known if ":" not in name}
+        names = f"Choose from {some(plain, 10)}" if plain else "The job has none so far"
+        return f"no large, whole float array of a Python or MATLAB job has that name. {names}"
+
+
+def _covers(pattern: str, name: str, least: int) -> bool:
+    """Part by part. A name also stands for all that it holds, but a scope does not."""
+    wanted, parts = pattern.split("."), name.split(".")
+    fits = least <= len(wanted) <= len(parts) and (":" in wanted[0]) == (":" in parts[0])
+    return fits and all(map(fnmatchcase, parts, wanted))

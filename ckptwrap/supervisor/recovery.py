@@ -18,14 +18,14 @@ from ckptwrap.supervisor.workspace import remove
 
 
 class Recovery:
-    def __init__(self, context: Context, store: Writer) -> None:
+    def __init__(self, context: Context, store: Writer, may_launch_twice: bool) -> None:
         self._context = context
         self._store = store
         self._workspace = context.workspace
         self._scheduler = context.scheduler
         self.is_new_job = False
         self._stdout_at_launch: int | None = None
-        self._depth: Depth = "files"
+        self._depth: Depth = "files" if may_launch_twice else "stored"
 
     def doubt(self, damage: Damage) -> None:
         """It has shown during a resume, so the next recovery checks everything beforehand."""

@@ -62,7 +62,7 @@ class Supervisor:
         self._store = store
         self._signals = signals
         self._deadline = deadline
-        self._recovery = Recovery(context, store)
+        self._recovery = Recovery(context, store, may_launch_twice=not _is_fed_by_pipe())
         self._first_setup: dict[str, Signature] | None = None
 
     def run(self) -> int:

@@ -128,9 +128,9 @@ class Saver:
             yield
         except Needless:
             self._unstage()
-        except OSError as error:
+        except (OSError, MemoryError) as error:
             self._unstage()
-            self.report_failure(what, error)
+            self.report_failure(what, error if isinstance(error, OSError) else OSError("no memory"))
         finally:
             crew.pulse = before
 

@@ -89,7 +89,8 @@ if isempty(number)
     content.names = ckpt_properties(object, label);
     members = cellfun(@(name) object.(name), content.names, 'UniformOutput', false);
   end
-  [content.members, packer] = pack_cells(members, @(at) sprintf('%s.%d', label, at), packer);
+  name_of = @(at) [label '.' regexprep(num2str(content.names{at}), '\W', '_')];
+  [content.members, packer] = pack_cells(members, name_of, packer);
   packer.handles{number} = content;
 end
 tag = struct('ckpt_kind', 'handle', 'number', number);
@@ -105,7 +106,7 @@ end
 
 function [tag, packer] = write_array(value, label, packer)
 tag = struct('ckpt_kind', 'array', 'class', class(value), 'size', size(value));
-label = regexprep(label(1:min(end, 100)), '[^\w.]', '_');
+label = regexprep(label(1:min(end, 100)), '[^\w.:]', '_');
 if isfile(fullfile(packer.folder, [label '.npy'])) || ~isreal(value)
   packer.count = packer.count + 1;
   label = sprintf('%s-%d', label, packer.count);

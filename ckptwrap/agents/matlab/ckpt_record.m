@@ -58,7 +58,7 @@ end
 held = [values, cellfun(@global_value, record.globals(:)', 'UniformOutput', false), ...
         cellfun(@(name) evalin('base', name), record.base, 'UniformOutput', false)];
 held(find(record.is_global)) = {[]};  %#ok<FNDSB> they are saved once, as globals
-labels = [record.names, record.globals(:)', strcat('base.', record.base)];
+labels = [record.names, record.globals(:)', strcat('base:', record.base)];
 [record.held, record.handles] = ckpt_pack(held, labels, staging, job.is_octave, record.callers);
 if ~job.is_octave && ~strcmp(record.random.Type, 'Legacy')
   record.stream = RandStream.getGlobalStream();  % a variable may hold the very same one

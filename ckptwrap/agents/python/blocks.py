@@ -7,8 +7,10 @@ from bisect import bisect_right
 from typing import Any, Callable, NamedTuple
 
 from ckptwrap.agents.channel import region
-from ckptwrap.agents.python import wishes
+from ckptwrap.agents.python import naming, views
 from ckptwrap.agents.python.basics import Call
+from ckptwrap.agents.python.naming import Name
+from ckptwrap.agents.python.views import View
 
 _ALIGNMENT = 64  # kept, as it can decide the order in which a vector unit adds
 _SMALL_BYTES = 1 << 16  # smaller blocks share a buffer, unless a variable names them
@@ -24,13 +26,12 @@ class Block(NamedTuple):
     keeper: Any
     recipe: Recipe
     header: Callable[[], bytes] | None = None  # that makes its bytes a .npy file
-    key: Any = None  # by which `Blocks.note_view` knows it
 
 
 class Buffer(NamedTuple):
     name: str
     regions: list[tuple[int, int]]  # addresses and lengths
-    names: list[str]  # that the script has for it
+    names: list[Name]  # that the script has for it
     keeper: Any  # of that memory
 
 
@@ -47,7 +48,8 @@ class Blocks:
         self._blocks: list[Block] = []
         self._loans: list[tuple[int, int, Any]] = []
         self._names: dict[int, str] = {}
-        self._views: dict[Any, list[tuple[Any, Any, int]]] = {}
+        self.views: list[View] = []  # if some may be rounded
+        self.addresses: dict[Any, int] = {}  # where a device's memory has been copied to
         self.variable = "", None  # that is being saved: its name and its value
 
     def own(self, block: Block) -> Call:
@@ -57,22 +59,6 @@ class Blocks:
         if block.length >= _SMALL_BYTES or (block.keeper is value and block.header):
             self._names[len(self._blocks) - 1] = name
         return Call(_owned, len(self._blocks) - 1)
-
-    def note_view(self, key: Any, view: Any, kind: Any, length: int) -> None:
-        """An array or tensor shows that many of a block's bytes, as numbers of that kind."""
-        if wishes.is_lossy:
-            self._views.setdefault(key, []).append((view, kind, length))
-
-    def _whole_views(self, block: Block) -> list[int]:
-        """None of them if its bytes are also read as another kind, which rounding would ruin."""
-        views = self._views.get(block.key, [])
-        if not block.header or any(kind != views[0][1] for _, kind, _ in views):
-            return []
-        return [id(view) for view, _, length in views if length == block.length]
-
-    def wholes(self) -> list[int]:
-        """The ids of the objects that stand for a whole block with a buffer of its own."""
-        return [each for index in self._names for each in self._whole_views(self._blocks[index])]
 
     def borrow(self, address: int, length: int, keeper: Any) -> Call:
         """Loads as a buffer, shared with whatever else covered that memory."""
@@ -105,9 +91,12 @@ class Blocks:
         locate = locator()
         return [place for each in self._loans if (place := locate(*each[:2]))]
 
-    def plan(self, names: dict[int, list[str]]) -> tuple[Plan, list[Buffer]]:
+    def plan(self, variables: list[tuple[str, Any]]) -> tuple[Plan, list[Buffer]]:
+        """`variables` are where to seek the names of the views."""
         loans = self._place_loans() if self._loans else []
         assert len(loans) == len(self._loans)
+        shown = views.wholes(self.views, {each: self._blocks[each][:2] for each in self._names})
+        names = naming.find(variables, {id(x.value) for each in shown.values() for x in each})
         groups: list[tuple[str, bytearray, list[int]]] = []
         counts: dict[str, int] = {}
 
@@ -120,6 +109,8 @@ class Blocks:
         for index, block in enumerate(self._blocks):
             if index in self._names:
                 header = bytearray(block.header() if block.header else b"")
+                if not header and shown.get(index):
+                    header += views.npy_header(shown[index][0].kind, shown[index][0].shape or ())
                 name = f"arrays/{unique(self._names[index])}.{'npy' if header else 'bin'}"
                 groups.append((name, header, [index]))
                 continue
@@ -132,8 +123,7 @@ class Blocks:
         layout = [(n, len(head), [(i, blocks[i].length) for i in ids]) for n, head, ids in groups]
         buffers = []
         for name, head, ids in groups:
-            views = self._whole_views(blocks[ids[0]]) if head else ()
-            known = [each for view in views for each in names.get(view, ())]
+            known = [each for x in shown.get(ids[0], ()) for each in names.get(id(x.value), ())]
             regions = [region(head), *(blocks[index][:2] for index in ids)]
             buffers.append(Buffer(name, regions, known, (self, head)))
         return Plan([block.recipe for block in blocks], layout, loans), buffers

@@ -19,7 +19,6 @@ from ckptwrap.agents.channel import region
 from ckptwrap.agents.python import (
     contexts,
     loading,
-    naming,
     origins,
     reading,
     settings,
@@ -121,8 +120,7 @@ class _Snapshot:
             raise _NeedsCare("floats")
         surroundings.check_descriptors(tracker, pickler.open_paths)
 
-        names = naming.find(self._variables(), pickler.blocks.wholes()) if wishes.is_lossy else {}
-        plan, buffers = pickler.blocks.plan(names)
+        plan, buffers = pickler.blocks.plan(self._variables() if wishes.is_lossy else [])
         world = surroundings.describe(tracker)
         header = b"".join(pickle.dumps(each, 5) for each in (world, settings.clocks(), plan))
         pickles: dict[str, Any] = {
@@ -137,9 +135,9 @@ class _Snapshot:
         found = list(vars(sys.modules["__main__"]).items())
         for each in self._activations:
             pairs = zip(frames.variable_names(each.code), each.slots)
-            found += [(f"{each.code.co_name}.{name}", value) for name, value in pairs]
+            found += [(f"{each.code.co_name}:{name}", value) for name, value in pairs]
         for module in (each for each in modules if each.__name__ != "__main__"):
-            found += [(f"{module.__name__}.{name}", x) for name, x in vars(module).items()]
+            found += [(f"{module.__name__}:{name}", x) for name, x in vars(module).items()]
         return [each for each in found if not each[0].endswith("__")]
 
     def _dump(self, holder: Any, value: Any) -> None:

@@ -47,15 +47,22 @@ class Records:
         return obsolete
 
     def buffers(self) -> dict[str, Buffer]:
-        return {
-            f"loop{number}/{entry.name}": _buffer(entry.path)
-            for number in self.numbers()
-            for entry in sorted(os.scandir(f"{self._folder}/{number}"), key=lambda x: x.name)
-        }
+        buffers = {}
+        for number in self.numbers():
+            folder = f"{self._folder}/{number}"
+            leaves = sorted(os.listdir(folder))
+            variables = {re.split("[.-]", leaf)[0] for leaf in leaves}
+            for leaf in leaves:
+                path = os.path.join(folder, leaf)
+                names = [(each, 1) for each in _names(leaf, variables)]
+                read_into = partial(files.read_into, path)
+                buffers[f"loop{number}/{leaf}"] = Buffer(os.path.getsize(path), read_into, names)
+        return buffers
 
 
-def _buffer(path: str) -> Buffer:
-    # The parts of a complex array are numbered, and end in .real and .imag. They have no name.
-    array = re.fullmatch(r"([\w.]+?)(-\d+)?\.npy", os.path.basename(path))
-    names = dict.fromkeys((array[1].removeprefix("base."), array[1]) if array else ())
-    return Buffer(os.path.getsize(path), partial(files.read_into, path), list(names))
+def _names(leaf: str, variables: set[str]) -> list[str]:
+    """The parts of a complex array are numbered, and end in .real and .imag. They have none."""
+    array = re.fullmatch(r"(base:)?(([^.-]+)[\w.]*?)(-\d+)?\.npy", leaf)
+    if not array or not array[1]:
+        return [array[2]] if array else []
+    return [f"base:{array[2]}", *([] if array[3] in variables else [array[2]])]

@@ -24,9 +24,7 @@ from ckptwrap.messages import SAVED, StartOver, say
 _PROD_SECONDS = 0.25
 _REST_PER_SECOND_SPENT = 50  # so that looking for a safe point costs the script 2 % at most
 
-Offer = tuple[
-    str, list[Region], list[str]
-]  # a buffer, where it lies, and the script's names for it
+Offer = tuple[str, list[Region], list[tuple[str, int]]]  # a buffer, its place and its names
 
 
 class Meta(msgspec.Struct):

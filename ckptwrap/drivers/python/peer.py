@@ -40,7 +40,7 @@ class Peer(Channel):
     def memory(self, regions: list[Region]) -> Scattered:
         return Scattered(self._memory, regions)
 
-    def buffer(self, regions: list[Region], names: list[str]) -> Buffer:
+    def buffer(self, regions: list[Region], names: list[tuple[str, int]]) -> Buffer:
         memory = self.memory(regions)
         return Buffer(memory.size, memory.read_into, names)
 

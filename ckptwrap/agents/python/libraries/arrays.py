@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy
 
+from ckptwrap.agents.python import views, wishes
 from ckptwrap.agents.python.basics import Blocked, Call, Reduction, staged
 from ckptwrap.agents.python.blocks import Block
 from ckptwrap.agents.python.pickler import Pickler, reduces
@@ -79,15 +80,16 @@ def _plain_array(pickler: Pickler, array: Any) -> Any:
         if kind.kind != "O" or getattr(lender, "dtype", None) != kind or not lender.flags.forc:
             raise Blocked(f"a view of an array of {kind}", "Make it a copy, with .copy()")
         return Call(_view_of_objects, lender, _address(array) - _address(lender), *form)
-    pickler.blocks.note_view(id(lender), array, kind, array.nbytes if array.flags.forc else 0)
+    if wishes.is_lossy:
+        shape = views.dense_shape(array.shape, [step / array.itemsize for step in array.strides])
+        pickler.blocks.views.append(views.View(*_bounds(array), kind.str, shape, array))
     if lender is array and array.flags.forc:
         # A variable is often a reshaped view of the whole, and that is the shape to extract.
         named = pickler.blocks.variable[1]
         is_whole = isinstance(named, _Array) and named.flags.forc and named.nbytes == array.nbytes
         shown = named if is_whole and _lender(named) is array else array
         recipe, header = (_allocate, form), lambda: _npy_header(shown)
-        block = Block(_address(array), array.nbytes, shown, recipe, header, id(array))
-        return pickler.blocks.own(block)
+        return pickler.blocks.own(Block(_address(array), array.nbytes, shown, recipe, header))
     if isinstance(lender, mmap.mmap):
         raise Blocked("an array in shared or mapped memory", "Use numpy.memmap, or make a copy")
     if isinstance(lender, _Array) and lender.flags.forc:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ckptwrap.agents.python import views, wishes
 from ckptwrap.agents.python.basics import Blocked, Call, Reduction, staged
 from ckptwrap.agents.python.blocks import Block
 from ckptwrap.agents.python.pickler import Pickler, reduces
@@ -36,10 +37,12 @@ def _tensor(pickler: Pickler, tensor: Any) -> Reduction:
         return NotImplemented
     storage = tensor.untyped_storage()
     key = "storage", storage._cdata
-    length = tensor.numel() * tensor.element_size() if tensor.is_contiguous() else 0
-    pickler.blocks.note_view(key, tensor, tensor.dtype, length)
-    shown = tensor if length == storage.nbytes() else None
-    shared = pickler.once(key, storage, lambda: _storage(pickler, key, storage, shown))
+    shared = pickler.once(key, storage, lambda: _storage(pickler, storage, tensor))
+    if wishes.is_lossy:
+        start, kind_name = pickler.blocks.addresses[key], _npy_kind(tensor)
+        end = start + tensor.numel() * tensor.element_size()
+        shape = views.dense_shape(tensor.shape, tensor.stride())
+        pickler.blocks.views.append(views.View(start, end, kind_name, shape, tensor))
     form = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     origin = tensor.requires_grad if node is None else type(node).__name__
     gradient = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
@@ -47,23 +50,21 @@ def _tensor(pickler: Pickler, tensor: Any) -> Reduction:
     return staged(make, _finish_tensor, gradient, vars(tensor))
 
 
-def _storage(pickler: Pickler, key: Any, storage: Any, whole: Any) -> Call:
+def _storage(pickler: Pickler, storage: Any, tensor: Any) -> Call:
     length, device = storage.nbytes(), storage.device
+    host = storage.cpu()
+    pickler.blocks.addresses["storage", storage._cdata] = host.data_ptr()
     if device.type == "cpu" and length and not storage.resizable():  # NumPy shares it
         return Call(_borrowed_storage, pickler.blocks.borrow(storage.data_ptr(), length, storage))
-    host = storage.cpu()
-    is_float = whole is not None and whole.dtype in (torch.float32, torch.float64)
-    header = partial(_npy_header, whole) if is_float else None
-    block = Block(host.data_ptr(), length, host, (_allocate, (length,)), header, key)
-    return Call(_on_device, pickler.blocks.own(block), str(device))
+    kind = _npy_kind(tensor)
+    is_whole = kind and tensor.is_contiguous() and tensor.numel() * tensor.element_size() == length
+    header = partial(views.npy_header, kind, tuple(tensor.shape)) if is_whole else None
+    owned = pickler.blocks.own(Block(host.data_ptr(), length, host, (_allocate, (length,)), header))
+    return Call(_on_device, owned, str(device))
 
 
-def _npy_header(tensor: Any) -> bytes:
-    """By hand, as PyTorch does not need NumPy."""
-    kind, shape = f"<f{tensor.element_size()}", tuple(tensor.shape)
-    text = f"{{'descr': '{kind}', 'fortran_order': False, 'shape': {shape}, }}"
-    text += " " * (-(len(text) + 11) % 64) + "\n"
-    return b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text.encode()
+def _npy_kind(tensor: Any) -> str:
+    return {torch.float32: "<f4", torch.float64: "<f8"}.get(tensor.dtype, "")
 
 
 def _allocate(length: int) -> tuple[Any, int]:
