@@ -2,7 +2,6 @@
 
 import errno
 import os
-import stat
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,27 +9,23 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from ckptwrap import files, globs
+from ckptwrap import files
 from ckptwrap.drivers.base import Saved, Snapshot
 from ckptwrap.messages import Refusal, explain, say
-from ckptwrap.store.chunking import File, Source
 from ckptwrap.store.layout import Flags
 from ckptwrap.store.reader import Sink, pieces_of
-from ckptwrap.store.records import Ending, Entry, History, Manifest, Step
+from ckptwrap.store.records import Ending, History, Manifest, Step
 from ckptwrap.store.writer import Writer
 from ckptwrap.supervisor import pace
+from ckptwrap.supervisor.capture import Capture, Signatures
 from ckptwrap.supervisor.context import Context
 from ckptwrap.supervisor.overlap import Needless, Overlap
 from ckptwrap.supervisor.sources import Sources
 
-_CLOCK_TICK_NS = 2 * 10**9  # a file this fresh could change again and keep its time stamp
 _DEAD_SPACE_WHILE_RUNNING = 1.0  # as a share of the live data
 _DEAD_SPACE_IN_UPLOAD = 0.1
 _MOST_UPLOADED_FALLBACK_BYTES = 64 << 20
 _MOST_STAGED_BYTES = 64 << 20
-_BULKY_BYTES = 32 << 20
-
-Signatures = dict[str, files.Signature]
 
 
 class Staged(NamedTuple):
@@ -55,7 +50,7 @@ class Saver:
     ) -> None:
         self._out_of_time = out_of_time
         self._context = context
-        self._sources = sources
+        self._capture = Capture(context, store, sources)
         self._store = store
         self.manifest = manifest
         self._staged: list[Staged] = []  # at most a sound one, and a provisional one after it
@@ -162,88 +157,13 @@ class Saver:
         self._store.policy = pace.policy(self._context, self.history)
         with self._writing("save", overlap.pulse if overlap else None):
             old = self._staged[0].step if self._staged else self.manifest.step
-            workspace, claims = self._context.workspace, self._context.claims
-            if not snapshot.deferred:
-                workspace.setup = {}
-            workspace.claimed = claims.names()
-            entries, signatures = self._put_files(snapshot, old)
-            own = {entry.name for entry in entries}
-            step = replace(
-                old,
-                state="resumable",
-                progress=snapshot.progress,
-                meta=snapshot.meta,
-                files=entries,
-                removed=sorted(self._removed(old) | claims.removed()),
-                stdout_bytes=self._context.stdout_bytes() or 0,
-                deferred=snapshot.deferred,
-                appended=sorted(claims.appended()),
-            )
-            if snapshot.deferred:
-                step.sources = self._sources.fingerprints(snapshot.sources, own | workspace.claimed)
-                step.strays = self._sources.strays(own, snapshot.has_helpers)
-                step.has_helpers = snapshot.has_helpers
-            step.buffers = self._put_buffers(snapshot, old, overlap)
+            known = self._staged[0].signatures if self._staged else self._signatures
+            step, signatures = self._capture.take(snapshot, old, known, overlap)
+            lossy = self.history.lossy
+            for name, error in self._context.lossy.rounded(snapshot.buffers, step.buffers).items():
+                lossy[name] = max(lossy.get(name, 0.0), error)
             self._staged.append(Staged(snapshot, step, signatures, time.monotonic() - started))
         return bool(self._staged)
-
-    def _removed(self, old: Step) -> set[str]:
-        workspace = self._context.workspace
-        changed = {*old.removed, *workspace.touched(), *(entry.name for entry in old.files)}
-        known = old.baseline.present.keys() & (workspace.setup or old.baseline.present)
-        return set(filter(_is_gone, changed & known))
-
-    def _put_files(self, snapshot: Snapshot, old: Step) -> tuple[list[Entry], Signatures]:
-        earlier = {entry.name: entry for entry in old.files}
-        known = self._staged[0].signatures if self._staged else self._signatures
-        settled_before = time.time_ns() - _CLOCK_TICK_NS
-        entries, signatures = [], {}
-        appended = {globs.relative(name): size for name, size in snapshot.appended.items()}
-        unread = [File(x, os.stat(x), earlier.get(x), size) for x, size in appended.items() if size]
-        for name, status in self._context.workspace.job_files().items():
-            if name in appended:
-                continue
-            if stat.S_ISDIR(status.st_mode):
-                entries.append(Entry(name, "folder", stat.S_IMODE(status.st_mode)))
-            elif stat.S_ISLNK(status.st_mode):
-                entries.append(Entry(name, "link", target=os.readlink(name)))
-            else:
-                signature = files.signature(status)
-                if name in earlier and known.get(name) == signature and self._store.may_reuse:
-                    entries.append(earlier[name])
-                else:
-                    unread.append(File(name, status, earlier.get(name)))
-                if status.st_ctime_ns < settled_before:
-                    signatures[name] = signature
-        self._limit_cache(sum(each.status.st_size for each in unread))
-        entries += self._store.put_files(unread)
-        return sorted(entries, key=lambda entry: entry.name), signatures
-
-    def _put_buffers(self, snapshot: Snapshot, old: Step, overlap: Overlap | None) -> list[Entry]:
-        context, buffers = self._context, snapshot.buffers
-        size = sum(each.size for each in buffers.values())
-        if overlap and not context.driver.lends_memory:
-            overlap.let_go()
-        sources = [
-            Source(
-                each.size, each.read_into, is_buffer=True, tolerance=context.lossy.tolerance(each)
-            )
-            for each in buffers.values()
-        ]
-        self._limit_cache(size)
-        intake = self._store.intake(sources, (x for entry in old.buffers for x in entry.extents))
-        intake.read(overlap.copy_for(size) if overlap and context.driver.lends_memory else None)
-        if overlap:
-            overlap.let_go()
-        stored = zip(buffers, intake.finish(), strict=True)
-        entries = [Entry(name, extents=extents) for name, extents in stored]
-        for name, tolerance in context.lossy.rounded(buffers, entries).items():
-            self.history.lossy[name] = max(self.history.lossy.get(name, 0.0), tolerance)
-        return entries
-
-    def _limit_cache(self, size: int) -> None:
-        if size > _BULKY_BYTES:
-            self._store.space.cache_room = self._context.headroom.room()
 
     def commit(self) -> bool:
         """Make the sound snapshot the newest generation. True if that records new progress."""
@@ -318,7 +238,7 @@ class Saver:
         limits = (_DEAD_SPACE_IN_UPLOAD, _MOST_UPLOADED_FALLBACK_BYTES)
         with self._writing("reclaim space in the checkpoint", watch):
             started = time.monotonic()
-            self._limit_cache(self._store.size)
+            self._capture.limit_cache(self._store.size)
             if self._store.compact(*(limits if for_upload else [_DEAD_SPACE_WHILE_RUNNING])):
                 self._staged = []  # their chunks were dead space
                 self.history.commit_seconds += time.monotonic() - started
@@ -352,7 +272,3 @@ def _sums(step: Step, names: set[str]) -> dict[str, list[int]]:
     return {
         x.name: [each.content_key[1] for each in x.extents] for x in step.files if x.name in names
     }
-
-
-def _is_gone(name: str) -> bool:
-    return not os.path.lexists(name)
