@@ -14,7 +14,15 @@ _MOST_THREADS = 4  # more only compete for the memory bus and the disk
 _LEAST_BYTES = 8 << 20
 _LEAST_CHUNK_BYTES = 16 << 10  # with smaller chunks, threads only fight over the interpreter
 _STACK_BYTES = 2 << 20
+_MALLOC_SETTINGS = {-1: 32 << 20, -3: 8 << 20, -8: 1}  # trim threshold, mmap threshold, arenas
 PULSE_SECONDS = 0.02
+
+
+def _tune_allocator() -> None:
+    """glibc would otherwise fetch each of a codec's work arrays anew from the kernel."""
+    with suppress(AttributeError):
+        for setting, value in _MALLOC_SETTINGS.items():
+            files.libc().mallopt(setting, value)
 
 
 class Crew:
@@ -48,6 +56,7 @@ class Crew:
                 queue.clear()
 
         started = []
+        _tune_allocator()
         threading.stack_size(_STACK_BYTES)  # or each would take all of ulimit -s out of ulimit -v
         with suppress(RuntimeError):  # the job may be allowed no more threads
             for thread in (threading.Thread(target=work) for _ in range(wanted)):
@@ -66,7 +75,7 @@ class Crew:
             raise errors[0]
         if not started:
             worker(self._pulsing(tasks))
-        with suppress(AttributeError):  # glibc would keep what the threads have freed
+        with suppress(AttributeError):  # and now it must give them back
             files.libc().malloc_trim(0)
 
     def _pulsing(self, tasks: Sequence[Task]) -> Iterator[Task]:

@@ -8,12 +8,13 @@ from contextlib import closing
 import numpy
 import octave_jobs
 import pytest
-from harness import ckptwrap, content_of
+from harness import TOP, ckptwrap, content_of
 from python_jobs import paced
 
 from ckptwrap.drivers.base import Buffer
 from ckptwrap.store.chunking import Source
 from ckptwrap.store.intake import Policy
+from ckptwrap.store.reader import reading
 from ckptwrap.store.records import Entry
 from ckptwrap.store.writer import Writer
 
@@ -291,3 +292,22 @@ def test_the_base_workspace_has_names_of_its_own(folder, name, moved):
     assert job.evict_at(1) == 85, job.stderr
     job.finish()
     assert job.stdout.endswith(f"{moved}\n")
+
+
+def released_arrays():
+    """What tests/data/format-2.checkpoint holds. These formulas give the same bits everywhere."""
+    x, y = numpy.indices((1100, 1000))
+    smooth = (x[:150] * 3 + y[:150] ** 2) / 7e3
+    smooth[5, 5:8] = numpy.nan, -numpy.inf, 1e300
+    return {"zstd": numpy.zeros(10**5), "numeric": x * 10**9 + y * 7919 * 10**7, "rounded": smooth}
+
+
+def test_each_codec_of_format_2_still_opens(folder):
+    released = TOP / "tests/data/format-2.checkpoint"
+    with reading(released) as reader:
+        buffers = reader.newest_readable()[1].step.buffers
+    assert all(each.extents[1].packing.codec == each.name for each in buffers)
+    assert ckptwrap("extract", released, "--to", folder).returncode == 0
+    for name, array in released_arrays().items():
+        error = 1e-3 * (name == "rounded")
+        assert numpy.allclose(numpy.load(folder / name), array, 0, error, equal_nan=True)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 from harness import Job, wait_until
-from test_htcondor import Sandboxed
+from test_htcondor import WORK, Sandboxed
 from test_pool import CHECKPOINTING, COUNTER, is_consecutive, status, submit_script, text
 
 STEPS = """[ -f state ] && read n < state || n=0
@@ -50,6 +50,20 @@ def test_the_limit_counts_from_the_start_of_the_slot_across_restarts(folder):
     assert statuses[0] == 85 and statuses[-1] == 86
     job.move().ad["JobCurrentStartDate"] = int(time.time())
     job.complete()
+
+
+def test_an_input_that_the_job_changed_does_not_go_home_with_the_slot(folder):
+    work = WORK.replace("n=0;", "n=0; echo changed > table;")
+    job = Sandboxed(folder, "--max-runtime", "1s", work=work, OnExitRemove=COMES_BACK)
+    assert (job.run(), job.run()) == (85, 86) and not (job / "table").exists()
+    job.move().ad["NumJobStarts"] = 2
+    job.complete()
+    assert (job / "table").read_text() == "changed\n"
+
+
+def test_the_programs_own_86_is_not_taken_for_a_wish_to_come_back(folder):
+    job = Sandboxed(folder, work="#!/bin/sh\nexit 86", OnExitRemove=COMES_BACK)
+    assert job.run() == 125 and "failed with status 86" in job.stderr
 
 
 class InGlidein(Sandboxed):

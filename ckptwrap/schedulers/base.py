@@ -30,6 +30,7 @@ class Scheduler:
         self.memory = (int(os.environ.get("SLURM_MEM_PER_NODE") or 0) or per_cpu) << 20  # likewise
         self.private = False  # whether the current folder is this job's alone
         self.grace = 10.0
+        self.new_slot_status: int | None = None  # an exit with it queues the job again
         self.eviction_signal: int = signal.SIGTERM
         self.default_checkpoint: str | None = None
         self.inputs: set[str] = set()  # top-level names that the scheduler delivered

@@ -33,6 +33,8 @@ class HTCondor(Scheduler):
         self.grace = self._vacate_seconds(machine)
         self.slot_began = min(job.number("JobCurrentStartDate") or math.inf, self._started)
         self.slot_ends = machine.number("GLIDEIN_ToDie") or math.inf
+        if re.search(rf"\b{NEW_SLOT}\b", job.text("OnExitRemove")):
+            self.new_slot_status = NEW_SLOT
         self.cpus = int(machine.number("Cpus") or job.number("RequestCpus") or 0)
         # Pools hold a job that exceeds its request, even in a larger slot.
         limits = machine.number("Memory"), job.number("RequestMemory")
@@ -115,7 +117,7 @@ class HTCondor(Scheduler):
     def obstacle_to_new_slot(self) -> str:
         if self._would_lose_checkpoint:
             return f"the submit file needs checkpoint_exit_code = {SAVED}, to upload the checkpoint"
-        if not re.search(rf"\b{NEW_SLOT}\b", self._job.text("OnExitRemove")):
+        if not self.new_slot_status:
             return (
                 f"the submit file needs on_exit_remove = ExitCode =!= {NEW_SLOT}. "
                 "ckptwrap submit writes that, and keeps max_retries working beside it"

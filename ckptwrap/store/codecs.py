@@ -9,7 +9,7 @@ from ckptwrap.store.npy import Form
 from ckptwrap.store.records import Codec
 
 LEAST_PACKED_BYTES = 1 << 12
-_ZSTD_RATE, _NUMERIC_RATE = 400e6, 600e6  # bytes per second, of one thread
+_PACKING_RATE = 400e6  # bytes per second, of one thread with either exact codec
 _LEAST_SAVING = 0.1
 _SURE_SAVING = 0.9  # such data compresses faster than any disk writes
 _GOOD_SAVING = 0.5
@@ -36,12 +36,12 @@ def pack(data: memoryview, array: Array | None, rate: float) -> tuple[Codec, byt
     step, part = len(data) // _SAMPLE_PARTS, max(len(data) // _SAMPLE_SHARE // _SAMPLE_PARTS, 512)
     sample = b"".join(data[step * index :][:part] for index in range(_SAMPLE_PARTS))
     likely = _saving(zstd.pack(sample), sample)
-    needed = max(rate / _NUMERIC_RATE, _LEAST_SAVING)
+    needed = max(rate / _PACKING_RATE, _LEAST_SAVING)
     if array and likely < _GOOD_SAVING and needed < _GOOD_SAVING and (numeric := _numeric()):
         packed = numeric.pack_exactly(data, array.form, max(needed, likely))
         if packed and _saving(packed, data) >= _LEAST_SAVING:
             return "numeric", packed
-    if likely >= min(max(rate / _ZSTD_RATE, _LEAST_SAVING), _SURE_SAVING):
+    if likely >= min(needed, _SURE_SAVING):
         packed = zstd.pack(data)
         if _saving(packed, data) >= _LEAST_SAVING:
             return "zstd", packed

@@ -12,10 +12,14 @@ _ASSUMED_LINK_RATE = 100e6
 _LEAST_TIMED_BYTES = 32 << 20
 
 
+def disk_rate(history: History) -> float:
+    return history.disk_rate or _ASSUMED_DISK_RATE
+
+
 def policy(context: Context, history: History) -> Policy:
     is_uploaded = context.transport.on_request or context.transport.on_eviction
     link = (history.link_rate or _ASSUMED_LINK_RATE) if is_uploaded else math.inf
-    rate = min(history.disk_rate or _ASSUMED_DISK_RATE, link)
+    rate = min(disk_rate(history), link)
     usual = Policy(rate)
     return Policy(rate, min(context.options.compression_memory or usual.memory, usual.memory))
 

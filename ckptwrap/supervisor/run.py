@@ -268,6 +268,8 @@ class Supervisor:
         if status == SAVED:
             self._saver.compact(for_upload=self._context.transport.on_request)
         self._mark_for_transfer()
+        if status == self._context.scheduler.new_slot_status:
+            raise Refusal(f"the program failed with status {status}, which would queue it again")
         return status if status >= 0 else 128 - status
 
     def _leave(self, stopped_at: float, is_last: bool = False) -> int:
@@ -282,6 +284,10 @@ class Supervisor:
         if evicted and context.transport.outputs_travel_alone:
             self._recovery.undo_everything(step)
         elif evicted or is_last:
+            if is_last:  # what is left here goes home, where it would replace the user's input
+                spoiled += {entry.name for entry in step.files}.difference(
+                    context.scheduler.outputs
+                )
             for name in context.scheduler.inputs.intersection(spoiled):
                 remove(name)  # so that the original is sent again, and not this copy
             if context.transport.on_eviction and context.scheduler.private:

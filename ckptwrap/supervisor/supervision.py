@@ -8,6 +8,7 @@ import time
 from ckptwrap.drivers.base import Snapshot
 from ckptwrap.messages import say
 from ckptwrap.processes import ProcessTree
+from ckptwrap.supervisor import pace
 from ckptwrap.supervisor.context import Context
 from ckptwrap.supervisor.deadline import Deadline
 from ckptwrap.supervisor.overlap import Needless, Overlap
@@ -101,7 +102,7 @@ class Supervision:
                 self._ask_for_save()
             if self._state is State.WORKING and self._time_in_state() >= self._interval:
                 if driver.lends_memory and not self._leaves_after_save():
-                    self._overlap.prepare()
+                    self._overlap.prepare(pace.disk_rate(self._saver.history))
                 self._ask_for_save()
             self._collect()
             if self.is_out_of_time and self._time_to_limit() <= 0 and not signals.eviction:
