@@ -145,7 +145,7 @@ class AmberDriver(Driver):
         now = time.monotonic()
         if self._requested is not None:
             return (), min(max(self.next_save_in() / 2, (now - self._asked_at) / 50, 0.01), 0.5)
-        return (), min(max((now - self._launched) / 10, 0.05), 2.0)
+        return (), min(max((now - self._launched) / 10, 0.05), 5.0)
 
     def request_save(self, eviction_signal: int | None) -> None:
         self._leaving = bool(eviction_signal)
