@@ -1,0 +1,1 @@
+"""Job logs: files → events → lives → accounts of time → findings → text, JSON or a plot."""
