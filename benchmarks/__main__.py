@@ -6,6 +6,7 @@ import sys
 import tempfile
 
 import arrays
+import job_logs
 import lossy
 import matlab_helpers
 import python_agent
@@ -14,7 +15,7 @@ import wrapper
 
 MEASURES = {
     f"{module.__name__}.{name}": function
-    for module in (arrays, wrapper, python_agent, matlab_helpers, lossy, wide)
+    for module in (arrays, wrapper, python_agent, matlab_helpers, lossy, wide, job_logs)
     for name, function in vars(module).items()
     if inspect.isfunction(function) and function in module.MEASURES
 }

@@ -1,6 +1,6 @@
 """Has a real pool write the logs in tests/data/logs again, one for each cause. Needs root.
 
-    .venv/bin/python tests/make_logs.py [NAME...]
+.venv/bin/python tests/make_logs.py [NAME...]
 """
 
 import shutil
@@ -145,14 +145,10 @@ JOBS = {
     "wrapped-held-and-released": (COUNTS, wrapped("--state state"), hold_and_release),
     "wrapped-refused": (COUNTS, wrapped("--every never-ever"), ENDS),
     "wrapped-no-program": ("", wrapped("", "sander"), ENDS),
-    "new-slots": (
-        "[ -f /tmp/uploaded ] && exit 86\n"
-        + COUNT.format(
-            "[ $count = 14 ] && exit 0\n"
-            "[ $((count % 4)) = 0 ] && touch /tmp/uploaded && exit 85"
-        ),
-        f"{AT_EVICTION}{ON_85}on_exit_remove = ExitCode =!= 86",
-        ENDS,
+    "wrapped-time-limit": (
+        COUNTS,
+        wrapped("--max-runtime 12s --state state") + "on_exit_remove = ExitCode =!= 86",
+        lambda job: (until("001 ", 4)(job), stop(job)),
     ),
     "flips-failing": ("exec ./absent", "on_exit_remove = ExitCode == 0", until("004 ", 4)),
     "flips-retries": ("sleep 1; exit 1", "max_retries = 3", ENDS),
@@ -176,13 +172,17 @@ JOBS = {
     "held-missing-program": ("", "executable = /opt/sander\ntransfer_executable = false", IS_HELD),
     "held-missing-interpreter": ("#!/usr/bin/python3\n", "", IS_HELD),
     "held-time-limit": (COUNTS, "allowed_execute_duration = 4", IS_HELD),
-    "held-missing-folder": ("touch out", """transfer_output_remaps = "out = /absent/out" """, IS_HELD),
+    "held-missing-folder": (
+        "touch out",
+        """transfer_output_remaps = "out = /absent/out" """,
+        IS_HELD,
+    ),
     "held-by-policy": ("exit 3", "on_exit_hold = ExitCode != 0", IS_HELD),
     "killed": ("sleep 1; kill -SEGV $$", "", ENDS),
     "xml": (EVERY_THIRD, f"{ON_85}log_xml = true\n{TWIN}", evicted(vacate_once, seconds=5)),
     "json": (EVERY_THIRD, f"{ON_85}+UserLogUseXML = 2", evicted(vacate_once, seconds=5)),
     "shared-disk": (
-        'touch $_CONDOR_SCRATCH_DIR/begun\nuntil [ -f $_CONDOR_SCRATCH_DIR/stop ]; do sleep 1; done',
+        "cd $_CONDOR_SCRATCH_DIR; touch begun; until [ -f stop ]; do sleep 1; done",
         "should_transfer_files = NO",
         evicted(VACATE),
     ),

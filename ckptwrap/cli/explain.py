@@ -4,7 +4,7 @@ import argparse
 import os
 
 from ckptwrap.cli import Parser, add_json_flag, report
-from ckptwrap.messages import Refusal, say, some
+from ckptwrap.messages import Refusal, explain, say, some
 from ckptwrap.submission.logs import lives, reading, reports
 
 _PICTURES = ".png", ".svg", ".pdf"
@@ -31,6 +31,16 @@ def execute(parser: Parser, words: list[str]) -> int:
     picture = _picture(arguments)
     if not arguments.logs:
         parser.error("name the job log")
+    try:
+        _tell(arguments, picture)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Refusal(f"{explain(error)}. Check the name and its permissions") from None
+    return 0
+
+
+def _tell(arguments: argparse.Namespace, picture: str | None) -> None:
     jobs = _chosen(lives.follow(reading.read(arguments.logs)), set(arguments.job))
     stories = [reports.story(job) for job in jobs]
     if picture:
@@ -42,7 +52,6 @@ def execute(parser: Parser, words: list[str]) -> int:
         report(arguments, reports.facts(stories), [])
     else:
         report(arguments, None, reports.lines(stories))
-    return 0
 
 
 def _picture(arguments: argparse.Namespace) -> str | None:

@@ -15,6 +15,7 @@ from ckptwrap.submission.logs.lives import TOGETHER_SECONDS, Ending, Job, Run
 
 Fate = Literal["kept", "lost", "unknown", "running"]
 _PARTING_SECONDS = 5  # from the upload at an eviction to the eviction's event
+_ORDERLY = Ending.EVICTED, Ending.HELD, Ending.REMOVED, Ending.ERROR
 
 
 class Entry(msgspec.Struct, gc=False):
@@ -40,9 +41,6 @@ class Account(msgspec.Struct, gc=False):
 def draw_up(job: Job) -> Account:
     saves = [_saves(run) for run in job.runs]
     does_checkpoint = any(sure for sure, _ in saves)
-    # Standard Universe counts a job's every read and write among the bytes sent.
-    bytes_are_files = not any(run.checkpoints for run in job.runs)
-    sends_unseen = not job.logs_transfers and bytes_are_files
     has_sent = any(run.sent and run.is_eviction for run in job.runs)
 
     entries = []
@@ -62,7 +60,9 @@ def draw_up(job: Job) -> Account:
             fate = "kept" if does_checkpoint else "unknown"
         elif parting is not None and not does_checkpoint:
             fate = "unknown"
-        elif sends_unseen and not run.has_failed_upload:
+        elif does_checkpoint and run.denies_checkpoint:
+            fate = "lost"  # Standard Universe, whose bytes sent are the job's ordinary writes
+        elif not job.logs_transfers and not run.has_failed_upload:
             fate = "unknown" if (has_sent if run.sent is None else run.sent) else "lost"
         entries.append(Entry(run, sure, kept_until, fate))
 
@@ -92,6 +92,3 @@ def _saves(run: Run) -> tuple[list[int], int | None]:
     elif uploads and not run.has_failed_upload and run.ending in _ORDERLY:
         parting = uploads.pop() if run.end - uploads[-1] <= TOGETHER_SECONDS else None
     return uploads, parting
-
-
-_ORDERLY = Ending.EVICTED, Ending.HELD, Ending.REMOVED, Ending.ERROR

@@ -66,7 +66,7 @@ _EXIT = re.compile(r"termination \((return value|signal) (-?\d{1,18})\)")
 _CODES = re.compile(r"Code (-?\d{1,9}) Subcode (-?\d{1,9})")
 _RESOURCE = re.compile(rf"\n[ \t]*(Cpus|Disk|Memory) [^:\n]*:((?:[ \t]+{_NUMBER})*)")
 _REASON = re.compile(
-    r"\n[ \t]*(?![\s(]|Usr \d|\d+\s+-\s|Code -?\d+ Subcode|Can not reconnect)(?:Reason: )?(.+)"
+    r"\n[ \t]*(?!\s|\(\d\) |Usr \d|\d+\s+-\s|Code -?\d+ Subcode|Can not reconnect)(?:Reason: )?(.+)"
 )
 
 
@@ -81,7 +81,7 @@ def from_text(kind: int, cluster: int, process: int, stamp: str, text: str) -> E
             event.image, event.memory = float(found[1]), float(found[2] or 0)
     elif kind == NOT_EXECUTABLE:
         event.reason = text.partition(") ")[2]
-    elif kind != EXECUTING:
+    elif kind != EXECUTING and kind in KINDS:
         _read_details(event, text)
     return event
 

@@ -19,7 +19,10 @@ _WASTEFUL_REQUEST = 4
 _LARGE_MEMORY = 2048
 _THROWN_OUT = Ending.EVICTED, Ending.MACHINE_LOST, Ending.ERROR, Ending.UNRECORDED
 _PROTECT = "Run `ckptwrap submit FILE` on its submit file, so that it checkpoints and resumes."
-_SAVE_SOONER = "give a shorter --every, and read its stderr for submit lines that it lacks."
+_SAVE_SOONER = (
+    "If it runs under ckptwrap already, give a shorter --every, and read its stderr for submit "
+    "lines that it lacks."
+)
 
 
 class Finding(NamedTuple):
@@ -43,7 +46,7 @@ def _departure(job: Job) -> Iterator[Finding]:
     if job.state == "failed":
         cause, what, fix = reasons.of_exit(job.runs[-1].status, job.runs[-1].signal)
         yield Finding(cause, f"It {what}.", fix)
-    elif job.state == "removed" and "expression" in job.removal and "DAGManJobId" not in job.removal:
+    elif job.state == "removed" and "expression" in job.removal:
         trouble = reasons.diagnose(job.removal, job.use) or reasons.unknown(job.removal)
         yield Finding("removed-by-policy", f"A rule removed it.{quote(job.removal)}", trouble.fix)
 
@@ -72,7 +75,9 @@ def _holds(job: Job) -> Iterator[Finding]:
             fix += " Then use condor_release, or submit it again if the submit file has changed."
         elif cause in ("memory", "disk") and job.state == "finished":
             fix = f"Ask from the start for the {cause} that it finished with: request_{cause}."
-        yield Finding(f"held-{cause}", f"It {verb} because {trouble.what}.{quote(hold.reason)}", fix)
+        yield Finding(
+            f"held-{cause}", f"It {verb} because {trouble.what}.{quote(hold.reason)}", fix
+        )
 
 
 def _reruns(job: Job) -> Iterator[Finding]:
@@ -99,7 +104,9 @@ def _longest_flipping(account: Account) -> list[Run]:
         if run.ending not in _THROWN_OUT or not entry.has_nothing_saved:
             return False
         is_brief = run.end - run.start < _BRIEF_SECONDS
-        return is_brief or (run.ending is Ending.ERROR and bool(reasons.diagnose(run.reason, job.use)))
+        return is_brief or (
+            run.ending is Ending.ERROR and bool(reasons.diagnose(run.reason, job.use))
+        )
 
     rows = [[e.run for e in row] for futile, row in groupby(account.entries, is_futile) if futile]
     if rows and rows[-1][-1] is job.runs[-1] and job.runs[-1].ending is Ending.ERROR:
@@ -175,11 +182,8 @@ def _losses(account: Account, flips: list[Run]) -> Iterator[Finding]:
         what = f"{stops} cost it {duration(lost)} of work that was not yet in a checkpoint."
         if unsaved:
             what += f" {count(unsaved, 'run')} ended with no sign of a checkpoint."
-        fix = (
-            "Have it save more often, and at an eviction too, as `ckptwrap submit FILE` does. "
-            f"If it runs under ckptwrap already, {_SAVE_SOONER}"
-        )
-        yield Finding("saves-too-rarely", what, fix)
+        fix = "Have it save more often, and at an eviction too, as `ckptwrap submit FILE` does."
+        yield Finding("saves-too-rarely", what, f"{fix} {_SAVE_SOONER}")
 
 
 def _starts_over(opening: str, has_run_again: bool, lost: int, runs: list[Run]) -> Finding:
@@ -191,11 +195,7 @@ def _starts_over(opening: str, has_run_again: bool, lost: int, runs: list[Run]) 
     )
     if any(run.uploads for run in runs):
         what += " HTCondor looked for files to keep and found none. It skips folders unless listed."
-    fix = _PROTECT
-    # After an orderly eviction, a job under ckptwrap would have sent its checkpoint.
-    if any(run.ending is not Ending.EVICTED for run in runs):
-        fix += f" If it runs under ckptwrap already, {_SAVE_SOONER}"
-    return Finding("starts-over", what, fix)
+    return Finding("starts-over", what, f"{_PROTECT} {_SAVE_SOONER}")
 
 
 def notes(account: Account) -> list[str]:
@@ -207,7 +207,9 @@ def notes(account: Account) -> list[str]:
     unsure = [entry.run for entry in account.entries if entry.fate == "unknown"]
     if any(run.ending is Ending.REQUEUED for run in unsure):
         found.append("It left its slot to go on in another. This log does not show its saves.")
-    if any(run.ending in _THROWN_OUT or run is not job.runs[-1] for run in unsure if not run.status):
+    if any(
+        run.ending in _THROWN_OUT or run is not job.runs[-1] for run in unsure if not run.status
+    ):
         found.append(
             "Its files were sent back when it was interrupted. Under ckptwrap, they hold its "
             "progress. Of another program, a log cannot show whether it resumes from them."

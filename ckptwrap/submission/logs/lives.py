@@ -168,14 +168,15 @@ def _remote_error(job: Job, event: Event) -> None:
 
 def _evicted(job: Job, event: Event) -> None:
     run = _current(job)
-    if not run or run.has_eviction_event:
-        run = None
+    if run and run.has_eviction_event:
+        run = None  # this is another, which came before the program could start
     if event.is_requeued:
-        run = _end(job, event, Ending.REQUEUED, run)
+        ending = Ending.REQUEUED
+    elif run and run.ending is not Ending.NONE_YET:
+        ending = run.ending
     else:
-        usual = Ending.ERROR if job.error else Ending.EVICTED
-        is_told = run and run.ending is not Ending.NONE_YET
-        run = _end(job, event, run.ending if run and is_told else usual, run)
+        ending = Ending.ERROR if job.error else Ending.EVICTED
+    run = _end(job, event, ending, run)
     run.is_eviction, run.has_eviction_event = not event.is_requeued, True
     run.denies_checkpoint = event.denies_checkpoint
     if event.is_checkpointed or event.code == _EVICTED_AFTER_CHECKPOINT:

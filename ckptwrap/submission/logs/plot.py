@@ -1,5 +1,7 @@
 """Each job's life on a time line."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
@@ -50,8 +52,8 @@ def draw(accounts: list[Account], path: str, form: str) -> None:
     _draw_bars(axes, bars, 0.3 if len(jobs) <= _MOST_LABELS else 0.5)
     for name, (shape, colour) in _MARKS.items():
         if marks[name]:
-            style = {"color": "black", "mfc": colour, "ms": 5, "mew": 0.6, "label": name}
-            axes.plot(*zip(*marks[name], strict=True), shape, clip_on=False, **style)
+            x, y = zip(*marks[name], strict=True)
+            axes.plot(x, y, shape, color="black", mfc=colour, ms=5, mew=0.6, label=name)
     rows = range(0, len(jobs), -(-len(jobs) // _MOST_LABELS) or 1)
     axes.set_yticks(rows, [label(jobs[row]) for row in rows], parse_math=False)
     axes.set_ylim(max(len(jobs), 1) - 0.4, -0.6)
@@ -77,5 +79,5 @@ def _draw_bars(axes: Axes, bars: dict[str, list[tuple[int, float, float]]], half
         if bars[name]:
             row, start, end = np.array(bars[name]).T
             corners = (start, row - half), (end, row - half), (end, row + half), (start, row + half)
-            boxes = np.array(corners).transpose(2, 0, 1)
+            boxes: Any = np.array(corners).transpose(2, 0, 1)  # far faster than a list of boxes
             axes.add_collection(PolyCollection(boxes, facecolor=colour, label=title))

@@ -27,7 +27,7 @@ _EVENT = re.compile(
     r"|(\{.*(?:\n(?![{}]).*)*)(\n\})?)"
 )
 _CLOSINGS = "\n...\n", "\n</c>\n", "\n}\n"
-_ROTATED = re.compile(r"(.*?)(?:\.(old|\d{1,3}))?(?:\.gz)?", re.DOTALL)
+_ROTATED = re.compile(r"(.*?)(?:\.(old|\d{1,3}))?(?:\.gz)?\Z", re.DOTALL)
 
 
 def read(paths: list[str]) -> Iterator[tuple[int, Event]]:
@@ -39,7 +39,7 @@ def read(paths: list[str]) -> Iterator[tuple[int, Event]]:
             for parts in _EVENT.findall(block):
                 try:
                     event = _parse(*parts)
-                    if event and event.kind in events.KINDS and event.process >= 0:
+                    if event.kind in events.KINDS and event.process >= 0:
                         yield clock.seconds(event.stamp), event
                     found += 1
                 except ValueError:
@@ -86,13 +86,13 @@ def _blocks(path: str) -> Iterator[str]:
         try:
             file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace")
             rest = "\n"
-            while text := file.read(_BLOCK):
+            while len(text := file.read(_BLOCK)) == _BLOCK:
                 block = rest + text
                 ends = (block.rfind(each) + len(each) - 1 for each in _CLOSINGS if each in block)
-                cut = max(ends, default=len(block)) if len(text) == _BLOCK else len(block)
+                cut = max(ends, default=len(block))
                 yield block[:cut]
                 rest = block[cut:]
-            yield rest
+            yield rest + text
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise Refusal(f"{path} cannot be unpacked: {error}. Copy it again") from None
 

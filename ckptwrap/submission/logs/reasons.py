@@ -32,7 +32,7 @@ _LIMITS = {
     "memory": re.compile(r"memory|ImageSize|ResidentSetSize|\b(RSS|OOM|RAM)\b", re.I),
     "disk": re.compile(r"disk|scratch space|No space left", re.I),
     "time-limit": re.compile(
-        r"duration|(run|wall|execution)[ _]?(time|clock)|time limit|too long|\d ?(hours|days)"
+        r"duration|(run|wall|execution)[ _]?(time|clock)|time limit|too long|\d ?(hours|hrs|days)"
         r"|JobCurrentStart",
         re.I,
     ),
@@ -97,7 +97,7 @@ def _with_a_file(reason: str, use: Use, code: int) -> Trouble | None:
             "missing-program",
             "the node could not start its executable",
             "The executable, and the interpreter on a script's first line, must be on the node or "
-            "be sent with the job, and must suit that machine. `ckptwrap check FILE` looks at them.",
+            "be sent with the job, and must suit that machine. Try `ckptwrap check FILE`.",
         )
     if code in _TRANSFERS or _TRANSFER.search(reason):
         fix = "Check the file or URL that it names. If that is sound, the fault may have passed."
@@ -177,7 +177,7 @@ _EXITS = {
     ),
     messages.NEW_SLOT: (
         "From ckptwrap, that asks for a new slot, but on_exit_remove or max_retries let the job "
-        "leave unfinished. Go on with `ckptwrap submit --resume CHECKPOINT FILE`."
+        "leave unfinished. Go on with `ckptwrap submit FILE --resume CHECKPOINT`."
     ),
     messages.REFUSED: (
         f"From ckptwrap, that is a refusal: {ERROR_FILE} gives the cause and the remedy."
@@ -187,12 +187,12 @@ _EXITS = {
         f"suits the machine. See {ERROR_FILE}."
     ),
     messages.NOT_FOUND: (
-        f"That usually means that a program or a shared library is missing on the node: {ERROR_FILE}"
-        " names it. `ckptwrap submit FILE` sends a program's libraries with it."
+        "That usually means that a program or a shared library is missing on the node: "
+        f"{ERROR_FILE} names it. `ckptwrap submit FILE` sends a program's libraries with it."
     ),
     messages.NOTHING_SAVED: (
-        "That usually means a SIGTERM. From ckptwrap, it came before anything was saved. Submit the "
-        "job again."
+        "That usually means a SIGTERM. From ckptwrap, it came before anything was saved. "
+        "Submit the job again."
     ),
 }
 
