@@ -13,7 +13,7 @@ import msgspec
 from ckptwrap.messages import NEW_SLOT, SAVED
 from ckptwrap.submission.logs.lives import TOGETHER_SECONDS, Ending, Job, Run
 
-Fate = Literal["kept", "lost", "unknown", "running"]
+Fate = Literal["kept", "lost", "unknown", "failed", "running"]
 _PARTING_SECONDS = 5  # from the upload at an eviction to the eviction's event
 _ORDERLY = Ending.EVICTED, Ending.HELD, Ending.REMOVED, Ending.ERROR
 
@@ -52,7 +52,7 @@ def draw_up(job: Job) -> Account:
         if run.ending is Ending.NONE_YET:
             fate = "running"
         elif run.ending is Ending.TERMINATED:
-            fate = "unknown" if run.status or run.signal else "kept"
+            fate = "failed" if run.status or run.signal else "kept"
         elif run.ending is Ending.REQUEUED:
             if run.status in (SAVED, NEW_SLOT):
                 fate = "kept" if sure else "unknown"
@@ -66,7 +66,7 @@ def draw_up(job: Job) -> Account:
             fate = "unknown" if (has_sent if run.sent is None else run.sent) else "lost"
         entries.append(Entry(run, sure, kept_until, fate))
 
-    seconds = dict.fromkeys(("kept", "lost", "unknown", "running", "held"), 0)
+    seconds = dict.fromkeys(("kept", "lost", "unknown", "failed", "running", "held"), 0)
     for name, start, end in spans(job, entries):
         seconds[name] += end - start
     seconds["waiting"] = max(0, job.last - job.first - sum(seconds.values()))

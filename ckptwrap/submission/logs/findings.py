@@ -74,7 +74,9 @@ def _holds(job: Job) -> Iterator[Finding]:
         elif is_held:
             fix += " Then use condor_release, or submit it again if the submit file has changed."
         elif cause in ("memory", "disk") and job.state == "finished":
-            fix = f"Ask from the start for the {cause} that it finished with: request_{cause}."
+            enough = job.use.memory_request if cause == "memory" else job.use.disk_request / 1024
+            if enough:
+                fix = f"It finished with request_{cause} = {megabytes(enough)}: start with that."
         yield Finding(
             f"held-{cause}", f"It {verb} because {trouble.what}.{quote(hold.reason)}", fix
         )
@@ -89,7 +91,7 @@ def _reruns(job: Job) -> Iterator[Finding]:
     _, what, fix = reasons.of_exit(status, signal)
     rule = "on_exit_remove or max_retries put it back in the queue"
     if exits.total() > 1:
-        what = f"It flipped between Run and Idle: it {what} {times(number)}, and {rule}."
+        what = f"It flipped between Run and Idle: {times(number)} it {what}, and {rule}."
         yield Finding("flips-exit", what, fix)
     else:
         yield Finding("retried", f"It {what}, and {rule}.", fix)
@@ -204,12 +206,10 @@ def notes(account: Account) -> list[str]:
     found = []
     if not job.has_beginning:
         found.append("The log lacks its submission, so earlier runs may be missing too.")
-    unsure = [entry.run for entry in account.entries if entry.fate == "unknown"]
-    if any(run.ending is Ending.REQUEUED for run in unsure):
+    unsure = {entry.run.ending for entry in account.entries if entry.fate == "unknown"}
+    if Ending.REQUEUED in unsure:
         found.append("It left its slot to go on in another. This log does not show its saves.")
-    if any(
-        run.ending in _THROWN_OUT or run is not job.runs[-1] for run in unsure if not run.status
-    ):
+    if unsure - {Ending.REQUEUED}:
         found.append(
             "Its files were sent back when it was interrupted. Under ckptwrap, they hold its "
             "progress. Of another program, a log cannot show whether it resumes from them."
@@ -225,8 +225,5 @@ def notes(account: Account) -> list[str]:
     ]
     is_wasteful = use.memory_request >= max(_LARGE_MEMORY, use.memory * _WASTEFUL_REQUEST)
     if job.state == "finished" and use.memory and is_wasteful:
-        found.append(
-            f"It was seen to use only {megabytes(use.memory)} of memory. A lower request_memory "
-            "would fit more machines."
-        )
+        found.append("It seemed to use little memory. A lower request_memory fits more machines.")
     return found

@@ -16,6 +16,7 @@ _BARS = {
     "kept": ("kept", "#0072b2"),
     "lost": ("lost", "#d55e00"),
     "unknown": ("not shown by the log", "#9ed3f0"),
+    "failed": ("failed", "#cc79a7"),
     "running": ("present run", "#009e73"),
     "held": ("held", "#f0c800"),
 }
@@ -47,7 +48,7 @@ def draw(accounts: list[Account], path: str, form: str) -> None:
             for name, times in _moments(account).items():
                 marks[name] += [((time - zero) / scale, row) for time in times]
 
-    figure = Figure((9, 1.5 + 0.28 * min(len(jobs), _MOST_LABELS)), layout="constrained")
+    figure = Figure((9, 1.4 + 0.28 * min(len(jobs), _MOST_LABELS)), layout="constrained")
     axes = figure.subplots()
     _draw_bars(axes, bars, 0.3 if len(jobs) <= _MOST_LABELS else 0.5)
     for name, (shape, colour) in _MARKS.items():
@@ -61,7 +62,7 @@ def draw(accounts: list[Account], path: str, form: str) -> None:
     axes.set_xlabel(f"{unit} since {'the job' if is_aligned else 'the first job'} was submitted")
     axes.spines[["top", "right"]].set_visible(False)
     if axes.get_legend_handles_labels()[0]:
-        figure.legend(loc="outside upper center", ncols=9, frameon=False, columnspacing=1)
+        figure.legend(loc="outside upper center", ncols=5, frameon=False)
     with replacing(path, 0o666) as descriptor, open(descriptor, "wb", closefd=False) as file:
         figure.savefig(file, format=form, dpi=110)
 

@@ -41,7 +41,7 @@ _MEMORY_FIGURE = re.compile(r"(\d{1,9}) (?:megabytes|MB)", re.I)
 _NO_SPACE = "28", "122"
 _OWN_POLICY = re.compile(r"job attribute (\w+) expression")
 
-ERROR_FILE = "the file that `error =` names"
+ERROR_FILE = "the job's error file"
 OUTLIVE_A_LIMIT = (
     "Run `ckptwrap submit --max-runtime DURATION FILE` with a time below the limit: the job "
     "then saves, leaves, and goes on in a new slot."

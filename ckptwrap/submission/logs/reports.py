@@ -16,6 +16,7 @@ _TIMES = {
     "kept": "kept",
     "lost": "lost",
     "unknown": "not shown by the log",
+    "failed": "in a run that failed",
     "running": "in the present run",
     "waiting": "waiting",
     "held": "held",
