@@ -12,8 +12,9 @@ from measure import CKPTWRAP, TOP, medians, row, seconds
 LOGS = TOP / "tests/data/logs"
 OWN_READER = """
 import htcondor2, sys
-for event in htcondor2.JobEventLog(sys.argv[1]).events(0):
+for event in htcondor2.JobEventLog("big.log").events(0):
     event.type, event.cluster, event.proc, event.timestamp
+assert event.cluster == int(sys.argv[1]), "it stopped early"
 """
 _CLUSTER = re.compile(r'(?m)(^\d{3} \(|"Cluster": |"Cluster"><i>)\d+')
 
@@ -33,7 +34,7 @@ def _row(title, paths, megabytes, *options):
     jobs = _write(paths, megabytes)
     explain = [CKPTWRAP, "explain", "big.log"]
     assert len(json.loads(subprocess.check_output([*explain, "--json"]))["jobs"]) == jobs
-    commands = [*explain, *options], [sys.executable, "-c", OWN_READER, "big.log"]
+    commands = [*explain, *options], [sys.executable, "-c", OWN_READER, str(jobs)]
     settings = os.environ | {"CONDOR_CONFIG": "/dev/null"}
     timers = (
         lambda each=each: seconds(each, env=settings) for each in commands[: 2 - len(options)]
@@ -43,7 +44,7 @@ def _row(title, paths, megabytes, *options):
 
 def text():
     left_out = "xml", "json", "no-year", "dag-nodes"
-    paths = [path for path in sorted(LOGS.iterdir()) if path.stem not in left_out]
+    paths = [path for path in sorted(LOGS.iterdir()) if not path.stem.startswith(left_out)]
     row("log", "size", "jobs", "`explain`", "`JobEventLog`, reading only")
     _row("text", paths, 10)
     _row("text", paths, 100)

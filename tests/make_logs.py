@@ -33,7 +33,7 @@ WRAPPED = (
     "executable = ckptwrap\ntransfer_input_files = work.sh\nrequest_disk = 400MB\n"
     f"{AT_EVICTION}checkpoint_exit_code = 85\ntransfer_checkpoint_files = job.ckpt\n"
 )
-# A second log of the same job, always as text. DAGMan asks for one with only these events.
+# A second log of the same job. DAGMan asks for one with only these events.
 TWIN = "dagman_log = twin.log\n"
 DAG_EVENTS = "0,1,2,4,5,7,8,9,10,11,12,13,16,17,24,27,35,36"
 # Counts the seconds in `state` until `stop` appears, and runs the given line after each.
@@ -86,6 +86,10 @@ def evicted(*ways, seconds=4):
 
 def until(code, count=1):
     return lambda job: wait_until(lambda: job.events(code) >= count)
+
+
+def logs(words):
+    return lambda job: wait_until(lambda: words in job.log())
 
 
 def hold_and_release(job):
@@ -179,8 +183,10 @@ JOBS = {
     ),
     "held-by-policy": ("exit 3", "on_exit_hold = ExitCode != 0", IS_HELD),
     "killed": ("sleep 1; kill -SEGV $$", "", ENDS),
-    "xml": (EVERY_THIRD, f"{ON_85}log_xml = true\n{TWIN}", evicted(vacate_once, seconds=5)),
+    "xml": (EVERY_THIRD, f"{ON_85}log_xml = true", evicted(vacate_once, seconds=5)),
     "json": (EVERY_THIRD, f"{ON_85}+UserLogUseXML = 2", evicted(vacate_once, seconds=5)),
+    "xml-held": ("", "log_xml = true\ntransfer_input_files = R&D.dat", logs("JobHeldEvent")),
+    "json-retries": ("exit 1", "+UserLogUseXML = 2\nmax_retries = 2", logs("JobTerminatedEvent")),
     "shared-disk": (
         "cd $_CONDOR_SCRATCH_DIR; touch begun; until [ -f stop ]; do sleep 1; done",
         "should_transfer_files = NO",

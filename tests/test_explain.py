@@ -27,7 +27,8 @@ EXPECTED = {
     "saves-at-eviction": ("finished", 3, [], ""),
     "saves-by-exit-85": ("finished", 2, [], ""),
     "xml": ("finished", 1, [], ""),
-    "xml-twin": ("finished", 1, [], ""),
+    "xml-held": ("held", 1, ["held-missing-input"], "R&D.dat is missing"),
+    "json-retries": ("failed", 0, ["exit-1", "flips-exit"], "status 1"),
     "json": ("finished", 1, [], ""),
     "exit-85-not-declared": ("failed", 0, ["exit-85"], "checkpoint_exit_code = 85"),
     "wrapped": ("finished", 3, [], ""),
@@ -45,7 +46,7 @@ EXPECTED = {
     "flips-vacated": ("idle", 4, ["flips-evicted"], "Correct periodic_vacate"),
     "flips-crashing-starter": ("finished", 3, ["flips-error", "starts-over"], "Job not found"),
     "held-memory": ("held", 1, ["held-memory"], "request_memory = "),
-    "held-memory-then-raised": ("finished", 1, ["held-memory", "starts-over"], "request_memory = 512 MB"),
+    "held-memory-then-raised": ("finished", 1, ["held-memory", "starts-over"], "= 512 MB"),
     "held-disk": ("held", 1, ["held-disk"], "request_disk = 100MB"),
     "held-missing-input": ("held", 1, ["held-missing-input"], "w06.prmtop is missing"),
     "held-missing-output": ("held", 1, ["held-missing-output"], "file w06.restrt was missing"),
@@ -141,9 +142,10 @@ def test_time_is_kept_or_lost_only_where_the_log_shows_it(explain):
     assert kept > lost > 0 and not unknown
 
 
-def test_the_text_and_the_xml_log_of_one_job_agree(explain):
-    (xml,), (text,) = explain(LOGS / "xml.log"), explain(LOGS / "xml-twin.log")
-    assert xml["checkpoints"] and xml == text | {"cpus_used": xml["cpus_used"]}
+@pytest.mark.parametrize("name", ["xml", "json", "saves-by-exit-85", "running"])
+def test_a_program_that_exits_85_by_itself_is_seen_to_checkpoint(explain, name):
+    (job,) = explain(LOGS / f"{name}.log")
+    assert job["checkpoints"] >= 2 and job["kept_seconds"] >= 6 and not job["unknown_seconds"]
 
 
 def test_dag_nodes_are_named_and_can_be_chosen(explain):

@@ -3,7 +3,9 @@
 import argparse
 import os
 
-from ckptwrap.cli import Parser, add_json_flag, report
+import msgspec
+
+from ckptwrap.cli import Parser, add_json_flag
 from ckptwrap.messages import Refusal, explain, say, some
 from ckptwrap.submission.logs import lives, reading, reports
 
@@ -48,10 +50,10 @@ def _tell(arguments: argparse.Namespace, picture: str | None) -> None:
 
         plot.draw([story.account for story in stories], picture, picture[-3:].lower())
         say(f"the time line is in {picture}")
-    if arguments.json:
-        report(arguments, reports.facts(stories), [])
+    if arguments.json:  # `report` would take seconds over thousands of jobs
+        print(msgspec.json.format(msgspec.json.encode(reports.facts(stories))).decode())
     else:
-        report(arguments, None, reports.lines(stories))
+        print("\n".join(reports.lines(stories)))
 
 
 def _picture(arguments: argparse.Namespace) -> str | None:
