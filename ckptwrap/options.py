@@ -16,6 +16,7 @@ from ckptwrap import globs
 from ckptwrap.messages import Refusal
 
 CONFIG_FILE = "ckptwrap.toml"
+SITE_KEYS = ("requirements", "bundle", "every_where", "submit")  # for `submit` alone
 _FTI_KEYS = ("compression_enabled", "cpc_tolerance", "cpc_block_size")
 _LEAST_MEMORY = 32 << 10
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86400}
@@ -141,6 +142,8 @@ def _flag(key: str) -> str:
 
 
 VALUE_FLAGS = tuple(map(_flag, _OPTIONS))
+REPEATABLE_FLAGS = tuple(_flag(key) for key, option in _OPTIONS.items() if option.repeatable)
+TRAVELLING_FLAG = _flag("matlab_runtime")  # names a file that a pool job must take along
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -159,9 +162,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def split_command(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our words and the program's. A value may start with a dash, as in --resume-args --restart."""
+    own: list[str] = []
+    rest = iter(words)
+    for word in rest:
+        if word == "--":
+            break
+        if not word.startswith("-"):
+            if "--" in words and own:
+                own.append(word)  # most likely a pattern that the shell has expanded
+                continue
+            return own, [word, *rest]
+        if word in VALUE_FLAGS:
+            value = next(rest, "--")
+            own.append(word if value == "--" else f"{word}={value}")
+            if value == "--":
+                break
+        else:
+            own.append(word)
+    return own, list(rest)
+
+
+def with_values_joined(words: list[str]) -> list[str]:
+    """argparse takes a value that starts with a dash only after an equals sign."""
+    rest = iter(words)
+    return [f"{word}={next(rest, '')}" if word in VALUE_FLAGS else word for word in rest]
+
+
+def as_flags(options: Options) -> list[tuple[str, ...]]:
+    """Each option that is set, as the flag and value that would set it again."""
+    flags: list[tuple[str, ...]] = [("--fresh",)] if options.fresh else []
+    for key, option in _OPTIONS.items():
+        if not (value := getattr(options, key)):
+            continue
+        if option.metavar == "DURATION":
+            value = duration_text(value)
+        elif key == "signal":
+            value = signal.Signals(value).name
+        elif key == "resume_args":
+            value = shlex.join(value)
+        flags += [(_flag(key), str(each)) for each in (value if option.repeatable else [value])]
+    return flags
+
+
 def load(arguments: argparse.Namespace) -> Options:
     """ckptwrap.toml in the current folder, overridden by the flags."""
-    config = _read_config()
+    config = {key: value for key, value in read_config().items() if key not in SITE_KEYS}
     fti = {key: config.pop(key) for key in _FTI_KEYS if key in config}
     values = {key: _parse(key, value, f"{key} in {CONFIG_FILE}") for key, value in config.items()}
     _apply_fti(fti, values)
@@ -218,7 +265,7 @@ def _parse(key: str, value: object, source: str) -> Any:
         raise Refusal(f"{source} cannot be {value!r}: {error}") from None
 
 
-def _read_config() -> dict[str, object]:
+def read_config() -> dict[str, object]:
     if not os.path.exists(CONFIG_FILE):
         return {}
     import tomllib
@@ -231,7 +278,7 @@ def _read_config() -> dict[str, object]:
             f'{CONFIG_FILE} is not TOML in UTF-8: {error}. Write lines such as every = "30m"'
         ) from None
     config = {key.lower().replace("-", "_"): value for key, value in table.items()}
-    known = (*Options.__struct_fields__, *_FTI_KEYS)
+    known = (*Options.__struct_fields__, *_FTI_KEYS, *SITE_KEYS)
     for key in config.keys() - set(known):
         raise Refusal(f"{CONFIG_FILE} has an unknown key {key!r}. {suggest(key, known)}")
     return config

@@ -11,8 +11,10 @@ import msgspec
 from ckptwrap.cli import Parser, add_json_flag, inherited_environment, report
 from ckptwrap.drivers.matlab import runtime
 from ckptwrap.messages import Refusal
+from ckptwrap.options import Options
 from ckptwrap.shipping import locate
 from ckptwrap.shipping.dependencies import examine
+from ckptwrap.submission import require_bindings
 
 
 def add_program_arguments(parser: Parser) -> None:
@@ -56,6 +58,8 @@ def glibc_line(version: str | None) -> list[str]:
 def execute(parser: Parser, words: list[str]) -> int:
     add_program_arguments(parser)
     arguments = parser.parse(words)
+    if _is_submit_file(arguments.program):
+        return _check_submit_file(arguments)
     program = find_program(arguments)[0]
     with matlab_libraries(arguments, program) as problems:
         found = examine(*find_program(arguments))
@@ -72,3 +76,36 @@ def execute(parser: Parser, words: list[str]) -> int:
     facts = {"ok": not found.problems, **msgspec.structs.asdict(found)}
     report(arguments, facts, lines + glibc_line(found.glibc))
     return 1 if found.problems else 0
+
+
+def _is_submit_file(path: str) -> bool:
+    if not os.path.isfile(path):
+        return path.endswith((".sub", ".submit", ".condor"))
+    with open(path, "rb") as file:
+        line = file.readline(256)
+    return b"condor_submit" in line or not line.startswith((b"\x7fELF", b"#!"))
+
+
+def _check_submit_file(arguments: argparse.Namespace) -> int:
+    require_bindings()
+    from ckptwrap.submission import checks, findings, load, request
+    from ckptwrap.submission.reading import Mistake, SubmitFile
+    from ckptwrap.submission.survey import Survey
+
+    path = arguments.program
+    given = {key: getattr(arguments, key, None) or None for key in Options.__struct_fields__}
+    asked = request.load(argparse.Namespace(**given), inherited_environment())
+    notes = []
+    try:
+        survey = Survey(SubmitFile(path), asked, is_converting=False)
+        found = checks.examine(survey)
+        if any(each.is_wrapped or each.script_calls_wrapper for each in survey.plans):
+            found += load.short_of_disk(survey)
+        else:
+            notes.append(f"It does not run under ckptwrap. After ckptwrap submit {path}:")
+        notes += survey.notes()
+    except Mistake as mistake:
+        found = [findings.from_sentences(mistake.where, mistake.problem, findings.Weight.FATAL)]
+    lines = findings.listed(found) or [f"{path}: no problems found."]
+    report(arguments, {"ok": not found, "findings": found, "notes": notes}, lines + notes)
+    return 1 if found else 0

@@ -8,7 +8,7 @@ from ckptwrap.drivers.matlab import runtime
 from ckptwrap.messages import Refusal, byte_size, some
 from ckptwrap.shipping import locate
 from ckptwrap.shipping.dependencies import examine
-from ckptwrap.shipping.stage import stage
+from ckptwrap.shipping.stage import needs_of, stage
 
 
 def execute(parser: Parser, words: list[str]) -> int:
@@ -28,7 +28,7 @@ def execute(parser: Parser, words: list[str]) -> int:
         # Copies in ./lib may be left from an earlier staging, so they are only a last resort.
         own = locate.with_libraries(inherited_environment(), None, arguments.lib_dir)
         environment = find_program(arguments)[1] if examine(program, own).problems else own
-        staged = stage(program, arguments.to, environment, is_provided=is_matlabs)
+        staged = stage(program, arguments.to, needs_of(program, environment, is_matlabs))
     count, size = len(staged.libraries), byte_size(staged.bytes)
     lines = [f"Staged {staged.program} and {count} libraries: {size}.", *glibc_line(staged.glibc)]
     if runtime.launcher_libraries(program):

@@ -59,6 +59,13 @@ def select(job: Job) -> Driver:
     )
 
 
+def travels_apart(library: str) -> bool:
+    """Whether a driver supplies this shared library on the node, so that it is never staged."""
+    from ckptwrap.drivers.matlab.runtime import OWN_LIBRARY
+
+    return bool(OWN_LIBRARY.fullmatch(library))
+
+
 def _may_be_matlab(job: Job) -> bool:
     """A quick look, which spares other jobs the import of that driver."""
     name = os.path.basename(job.path)

@@ -4,6 +4,7 @@ The C library and its loader come too, so the result does not depend on the node
 new the one here is. They serve ckptwrap alone: the program is started with the node's own.
 """
 
+import fcntl
 import gzip
 import importlib.metadata
 import importlib.util
@@ -39,6 +40,8 @@ _UNUSED_IN_LIBRARIES = re.compile(
     r"^\.\./|/tests/|^zstandard/.*cffi|^numpy\.libs/"
     r"|^numpy/(distutils|f2py|fft|ma|polynomial|random|testing|_core/_simd)\b"
 )
+UNPACKED_BYTES = 60_000_000  # about, with NumPy
+_LAUNCHER = Path(__file__).with_name("launcher.sh")
 _FOR_THE_SUBMIT_SIDE = ("htcondor", "matplotlib")
 # The job's own Python imports these, so they travel as source.
 _FOR_THE_JOB = (("ckptwrap", "__init__.py"), ("ckptwrap", "agents"))
@@ -77,7 +80,7 @@ def build(path: str, environment: Mapping[str, str]) -> Bundle:
     members["python.zip"] = archive.getvalue()
 
     payload = gzip.compress(_tar(members), compresslevel=6, mtime=0)
-    script = Path(__file__).with_name("launcher.sh").read_text()
+    script = _LAUNCHER.read_text()
     settings = {
         "MACHINE": platform.machine(),
         "FIRST_LINE": script.count("\n") + 1,
@@ -88,6 +91,22 @@ def build(path: str, environment: Mapping[str, str]) -> Bundle:
     with files.replacing(path, 0o777) as descriptor:
         files.write_at(descriptor, content, 0)
     return Bundle(path, len(content), platform.machine())
+
+
+def cached(environment: Mapping[str, str]) -> str:
+    """The path of a bundle of this installation. It is built again when any of its files change."""
+    sources = [sys.executable, _LAUNCHER, *(source for _, source in _modules())]
+    state = xxh3_64_hexdigest(repr([files.signature(os.stat(x))[1:3] for x in sources]).encode())
+    cache = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "ckptwrap" / "bundles" / files.short_hash(sys.prefix)
+    folder.mkdir(parents=True, exist_ok=True)
+    with files.opened(str(folder / ".lock"), os.O_RDWR | os.O_CREAT) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / state).exists():
+            for outdated in folder.glob("[!.]*"):
+                outdated.unlink()
+            build(str(folder / state), environment)
+    return str(folder / state)
 
 
 def _numpy_archive(others: Mapping[str, bytes], environment: Mapping[str, str]) -> bytes:

@@ -71,7 +71,7 @@ def examine(program: str, environment: Mapping[str, str]) -> Report:
             "system's compiler, or link it statically"
         )
     loaded = _load(main, environment.get("LD_LIBRARY_PATH", ""), report)
-    report.problems += map(_describe_missing, report.missing)
+    report.problems += map(describe_missing, report.missing)
     _check_versions(main, loaded, report)
     if native and main.loader and not report.problems:
         report.problems += _loader_complaints(native.loader, main.path, environment)
@@ -148,7 +148,7 @@ def _loader_cache() -> dict[str, list[str]]:
     return paths
 
 
-def _describe_missing(missing: Missing) -> str:
+def describe_missing(missing: Missing) -> str:
     passed_over = f" ({some(missing.unusable)})" if missing.unusable else ""
     return (
         f"{missing.library} is missing{passed_over}. It is needed by {some(missing.needed_by)}, "

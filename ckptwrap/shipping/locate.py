@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ckptwrap.messages import NOT_EXECUTABLE, NOT_FOUND, Refusal
 
-_LIBRARY = re.compile(r".*\.so(\.\d+)*")
+LIBRARY = re.compile(r".*\.so(\.\d+)*")
 
 
 def program(name: str, environment: Mapping[str, str]) -> str:
@@ -55,6 +55,6 @@ def with_libraries(
 
 def _holds_libraries(folder: str) -> bool:
     try:
-        return any(map(_LIBRARY.fullmatch, os.listdir(folder)))
+        return any(map(LIBRARY.fullmatch, os.listdir(folder)))
     except OSError:
         return False

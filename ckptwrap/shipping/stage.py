@@ -12,7 +12,7 @@ from msgspec import Struct
 from ckptwrap import files
 from ckptwrap.messages import Refusal, some
 from ckptwrap.shipping import elf
-from ckptwrap.shipping.dependencies import examine, is_glibc
+from ckptwrap.shipping.dependencies import describe_missing, examine, is_glibc
 
 # A graphics driver's libraries must match the node's kernel module.
 _OF_THE_NODE = re.compile(r"lib(cuda|nvcuvid|nvidia-[\w-]+)\.so.*")
@@ -26,30 +26,36 @@ class Staged(Struct):
     glibc: str | None
 
 
-def stage(
-    program: str,
-    folder: str,
-    environment: Mapping[str, str],
-    is_provided: Callable[[str, str], bool],
-) -> Staged:
+class Needs(Struct):
+    libraries: dict[str, str]  # to bring along: name and path
+    problems: list[str]
+    glibc: str | None
+
+
+def needs_of(
+    program: str, environment: Mapping[str, str], is_provided: Callable[[str, str], bool]
+) -> Needs:
     """`is_provided` tells by its name and path whether a library reaches the node another way."""
+
+    def must_travel(name: str, path: str) -> bool:
+        return not _OF_THE_NODE.fullmatch(name) and not is_provided(name, path)
+
     report = examine(program, environment)
-    lacks_only_driver = len(report.problems) == len(report.missing) and all(
-        _OF_THE_NODE.fullmatch(each.library) or is_provided(each.library, "")
-        for each in report.missing
-    )
-    if not lacks_only_driver:
-        raise Refusal("\n".join([*report.problems, "Nothing was staged"]))
-    libraries = {
-        name: path
-        for name, path in report.libraries.items()
-        if not is_glibc(name) and not _OF_THE_NODE.fullmatch(name) and not is_provided(name, path)
-    }
+    excused = [describe_missing(x) for x in report.missing if not must_travel(x.library, "")]
+    problems = [each for each in report.problems if each not in excused]
+    libraries = {n: x for n, x in report.libraries.items() if not is_glibc(n) and must_travel(n, x)}
     if by_path := [name for name in libraries if os.sep in name]:
-        raise Refusal(
+        problems.append(
             f"{program} names {some(by_path)} by path, so a copy would never be used. Link it "
             "with -L and -l instead"
         )
+    return Needs(libraries, problems, report.glibc)
+
+
+def stage(program: str, folder: str, needs: Needs) -> Staged:
+    if needs.problems:
+        raise Refusal("\n".join([*needs.problems, "Nothing was staged"]))
+    libraries = needs.libraries
     copy = os.path.join(folder, os.path.basename(program))
     copies = {os.path.join(folder, "lib", name): path for name, path in libraries.items()}
     replaced = [to for to, source in {**copies, copy: program}.items() if _differs(source, to)]
@@ -61,9 +67,9 @@ def stage(
     os.makedirs(os.path.join(folder, "lib"), exist_ok=True)
     for target, source in {**copies, copy: program}.items():
         if target in replaced or os.path.islink(target) or not os.path.exists(target):
-            _copy(source, target)
+            copy_file(source, target)
     size = sum(map(os.path.getsize, (copy, *copies)))
-    return Staged(copy, sorted(libraries), replaced, size, report.glibc)
+    return Staged(copy, sorted(libraries), replaced, size, needs.glibc)
 
 
 def _differs(source: str, target: str) -> bool:
@@ -76,19 +82,19 @@ def _in_use(folder: str, copy: str, paths: set[str]) -> set[str]:
         return set()
     lib = os.path.join(folder, "lib")
 
-    def needs(program: str) -> set[str]:
+    def loads(program: str) -> set[str]:
         if not elf.read(program):
             return set()
         found = examine(program, {"LD_LIBRARY_PATH": lib}).libraries
         return {os.path.join(lib, name) for name in found}
 
     others = {os.path.join(folder, name) for name in os.listdir(folder)} - {copy}
-    return (paths - {copy} - needs(copy)) | paths.intersection(chain(*map(needs, others)))
+    return (paths - {copy} - loads(copy)) | paths.intersection(chain(*map(loads, others)))
 
 
-def _copy(source: str, target: str) -> None:
+def copy_file(source: str, target: str, mode: int = 0o755) -> None:
     with (
-        files.replacing(target, 0o755) as descriptor,
+        files.replacing(target, mode) as descriptor,
         open(source, "rb") as original,
         open(descriptor, "wb", closefd=False) as copy,
     ):

@@ -1,0 +1,68 @@
+"""Estimates what jobs ask of the access point's network and spool, and of the nodes' disks."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from ckptwrap.messages import byte_size
+from ckptwrap.shipping.bundle import UNPACKED_BYTES
+from ckptwrap.submission.checks import size_of
+from ckptwrap.submission.findings import Finding, Weight, finding
+from ckptwrap.submission.plan import Plan
+from ckptwrap.submission.survey import Survey
+
+_HOUR = 3600.0  # about what the automatic timer settles on
+_USUAL_MEMORY_BYTES = 128 << 20  # HTCondor's least, for a job that requests none
+_USUAL_SPOOL_LIMIT = 1 << 30
+
+
+class Load(Struct):
+    transfer_bytes: int  # for one start of every job
+    spool_bytes: int
+    upload_bytes_per_hour: int
+
+    def sentences(self, jobs: int) -> list[str]:
+        return [
+            f"Starting the {jobs:,} jobs transfers {byte_size(self.transfer_bytes)}, and each "
+            f"eviction {byte_size(self.transfer_bytes / jobs)} more, with the checkpoint on top.",
+            f"If each checkpoint were as large as its job's memory, the spool would hold "
+            f"{byte_size(self.spool_bytes)}, and take in {byte_size(self.upload_bytes_per_hour)} "
+            "an hour with every job running. Most are smaller; ckptwrap fetch gets one to see.",
+        ]
+
+
+def _size(text: str, unit: str) -> int | None:
+    if found := re.fullmatch(r"(\d+\.?\d*)\s*([kmgt]?)i?b?", text.lower()):
+        return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or unit))
+    return None
+
+
+def _input_bytes(plan: Plan) -> int:
+    return sum(map(size_of, plan.sandbox.values()))
+
+
+def estimate(plans: Sequence[Plan]) -> Load:
+    spool = upload = 0.0
+    for plan in plans:
+        if plan.checkpoint:
+            size = _size(plan.job["request_memory"], "m") or _USUAL_MEMORY_BYTES
+            if plan.options.mirror:  # a larger one lives there alone
+                size = min(size, plan.options.spool_limit or _USUAL_SPOOL_LIMIT)
+            spool += size
+            upload += size * _HOUR / (plan.options.every or _HOUR)
+    return Load(sum(map(_input_bytes, plans)), int(spool), int(upload))
+
+
+def short_of_disk(survey: Survey) -> Iterator[Finding]:
+    for plan in survey.plans:
+        requested = _size(plan.job["request_disk"], "k")
+        needed = _input_bytes(plan) + UNPACKED_BYTES
+        if requested and requested < needed and not plan.is_shared:
+            yield finding(
+                plan.job.origin("request_disk"),
+                f"the inputs and ckptwrap alone take {byte_size(needed)}, so the job may be held",
+                "request that much, and three times the outputs",
+                Weight.DOUBT,
+            )
+            return

@@ -1,0 +1,288 @@
+"""What a job will find on its node, and what it will run there."""
+
+import argparse
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+from functools import cache, cached_property
+
+from ckptwrap import drivers, globs, options
+from ckptwrap.messages import Refusal
+from ckptwrap.shipping import locate
+from ckptwrap.shipping.stage import Needs, needs_of
+from ckptwrap.submission import syntax
+from ckptwrap.submission.jobs import Job
+from ckptwrap.submission.macros import is_known, without_unknown
+from ckptwrap.submission.protection import Protection, judge
+from ckptwrap.submission.request import Flag, Request, is_url
+
+CHECKPOINT = "job.ckpt"
+SHELL = "/bin/sh"  # starts a bundle that came from a URL, and so without its execute bit
+_IMAGE_KEYS = ("container_image", "docker_image", "my.singularityimage")
+_CALLS_WRAPPER = re.compile(rb"(?m)^[^#\n]*ckptwrap\S*\s+run\s")
+_NEEDS: dict[tuple[str, ...], Needs] = {}
+
+
+class Plan:
+    """`is_converting` has a file that already calls ckptwrap take the request's flags too."""
+
+    def __init__(self, job: Job, request: Request, is_converting: bool) -> None:
+        self.job, self._request, self._is_converting = job, request, is_converting
+        self.folder = job["initialdir"] or os.curdir
+        self.is_shared = job["should_transfer_files"].upper() in ("NO", "FALSE")
+        self.is_container = job["universe"].lower() in ("container", "docker") or any(
+            job[key] for key in _IMAGE_KEYS
+        )
+        try:
+            self.arguments = syntax.split_arguments(job["arguments"])
+        except ValueError as error:
+            raise job.origin("arguments").refusal(
+                f"the arguments cannot be read: {error}. Correct their quotes"
+            ) from None
+        words = [job["executable"], *self.arguments]
+        words = words[1:] if words[0] == SHELL else words
+        self.is_wrapped = words[1:2] == ["run"] and (
+            "ckptwrap" in os.path.basename(words[0]) or bool(job["my.ckptwrapbundle"])
+        )
+        self._own_words, self._command = (
+            options.split_command(words[2:]) if self.is_wrapped else ([], [])
+        )
+
+    @cached_property
+    def sends_executable(self) -> bool:
+        name, is_asked = self.job["executable"], self.job.flag("transfer_executable")
+        if self.is_container and is_asked is None and os.path.isabs(name):
+            # Versions of HTCondor differ here. Only a file of the user's is surely not the image's.
+            homes = (os.path.join(each, "") for each in (os.getcwd(), os.path.expanduser("~")))
+            return os.path.isfile(name) and name.startswith(tuple(homes))
+        return is_asked is not False
+
+    @cached_property
+    def is_staged(self) -> bool:
+        stays = self.is_wrapped or self.is_container or self.is_shared
+        return self.sends_executable and not stays
+
+    @cached_property
+    def executable(self) -> str:
+        """Where it is on this machine. It is not sought in initialdir."""
+        name = self.job["executable"]
+        if self.is_staged and os.sep not in name and not os.path.isfile(name):
+            return shutil.which(name, path=self._request.environment.get("PATH", "")) or name
+        return name
+
+    @cached_property
+    def inputs(self) -> list[tuple[str, str]]:
+        """Each transferred input as it is listed, after the command that lists it."""
+        job = self.job
+        keys = ("transfer_input_files", "public_input_files")
+        listed = [(key, name) for key in keys for name in syntax.items(job[key])]
+        if job["input"] not in ("", os.devnull) and job.flag("transfer_input") is not False:
+            listed.append(("input", job["input"]))
+        return listed
+
+    def source(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def arrivals(self, name: str) -> Iterator[tuple[str, str]]:
+        """The names that a listed input has on the node, each with its source."""
+        if is_url(name):
+            yield os.path.basename(name.partition("?")[0]), name
+            return
+        source, path = self.source(name), os.path.normpath(name)
+        keeps_path = self.job.flag("preserve_relative_paths") and globs.is_inside(path)
+        if (name.endswith(os.sep) and not keeps_path) or path == os.curdir:
+            with suppress(OSError):
+                yield from ((each, os.path.join(source, each)) for each in os.listdir(source))
+        else:
+            yield path if keeps_path else os.path.basename(path), source
+
+    @cached_property
+    def sandbox(self) -> dict[str, str]:
+        """The job's folder at its first start: each name, with its source."""
+        found = dict(each for _, name in self.inputs for each in self.arrivals(name))
+        if self.sends_executable and not self.is_shared:
+            found[os.path.basename(self.job["executable"])] = self.executable
+        return found
+
+    def here(self, name: str) -> str | None:
+        """The source of what the job calls by a relative name, if it gets that."""
+        if self.is_shared:
+            return self.source(name)
+        parts = os.path.normpath(name).split(os.sep)
+        for depth in range(len(parts), 0, -1):
+            if source := self.sandbox.get(os.sep.join(parts[:depth])):
+                return os.path.join(source, *parts[depth:])
+        return None
+
+    @cached_property
+    def argv(self) -> list[str]:
+        """The program's command line on the node."""
+        name = self.job["executable"]
+        if self.is_wrapped:
+            return self._command or [""]
+        if self.sends_executable and self.is_shared:
+            return [os.path.abspath(name), *self.arguments]
+        if self.sends_executable or (os.sep not in name and name in self.sandbox):
+            name = f"./{os.path.basename(name)}"  # or one on the node's PATH would be run
+        return [name, *self.arguments]
+
+    @cached_property
+    def program(self) -> str | None:
+        """The program's file here, if that is the one that will run."""
+        if not self.is_wrapped and self.sends_executable:
+            return self.executable
+        return None if os.path.isabs(self.argv[0]) else self.here(self.argv[0])
+
+    @cached_property
+    def head(self) -> bytes:
+        with suppress(OSError), open(self.program or "", "rb") as file:
+            return file.read(1 << 16)
+        return b""
+
+    @property
+    def script_calls_wrapper(self) -> bool:
+        is_script = self.head.startswith(b"#!") and not self.is_wrapped
+        return is_script and bool(_CALLS_WRAPPER.search(self.head))
+
+    @cached_property
+    def runtime(self) -> str | None:
+        """An option's file that lies here, and must be added to the inputs."""
+        path = next((each[1] for each in self._asked if each[0] == options.TRAVELLING_FLAG), "")
+        is_local = not os.path.isabs(path) and os.path.exists(path)
+        return path if is_local and not self.here(os.path.basename(path)) else None
+
+    @cached_property
+    def _asked(self) -> list[Flag]:
+        if self.is_wrapped and not self._is_converting:
+            return []
+        own = [tuple(word.split("=", 1)) for word in self._own_words]
+        last = {each[0]: each for each in own}
+        return [
+            each
+            for each in self._request.flags
+            if each[0] not in last
+            or (each[0] in self._request.given and each != last[each[0]] and not _has(each, own))
+        ]
+
+    @cached_property
+    def _local_libraries(self) -> list[str]:
+        """Those folders of --lib-dir that staging draws on, and the node therefore never sees."""
+        folders = (each[1] for each in self._asked if each[0] == "--lib-dir" and self.is_staged)
+        return [each for each in folders if os.path.isdir(each) and not self.here(each)]
+
+    @cached_property
+    def flags(self) -> list[Flag]:
+        """What a conversion adds to `run`."""
+        dropped = [("--lib-dir", each) for each in self._local_libraries]
+        moved = (options.TRAVELLING_FLAG, self.runtime or "")
+        return [
+            (each[0], os.path.basename(each[1])) if each == moved else each
+            for each in self._asked
+            if each not in dropped
+        ]
+
+    @cached_property
+    def options(self) -> options.Options:
+        """As `run` will have them, with those of a ckptwrap.toml that travels with the job."""
+        words = (*filter(is_known, self._own_words), *map("=".join, self.flags))
+        config = self.here(options.CONFIG_FILE)
+        config = os.path.abspath(config) if config and os.path.isfile(config) else None
+        try:
+            return _options(words, config)
+        except Refusal as refusal:
+            raise self.job.origin("arguments").refusal(str(refusal)) from None
+
+    @property
+    def checkpoint(self) -> str | None:
+        """Its name in the sandbox; None if it is on a shared file system."""
+        name = self.options.checkpoint or CHECKPOINT
+        return None if self.is_shared or os.path.isabs(name) else name
+
+    @cached_property
+    def protection(self) -> Protection:
+        with self._as_on_node() as folder:
+            found = judge(self.argv, folder, self.options, {})
+            if found.unprotected_reason and not all(map(is_known, self.argv)):
+                argv = list(filter(None, map(without_unknown, self.argv)))  # they may be optional
+                found = judge(argv or self.argv, folder, self.options, {})
+        return found
+
+    @contextmanager
+    def _as_on_node(self) -> Iterator[str]:
+        if self.is_shared and os.path.isdir(self.folder):
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory(prefix="ckptwrap-") as folder:
+            for name, source in sorted(self.sandbox.items()):
+                if not any(self._ancestors(name)):
+                    with suppress(OSError):
+                        os.makedirs(os.path.join(folder, os.path.dirname(name)), exist_ok=True)
+                        os.symlink(os.path.abspath(source), os.path.join(folder, name))
+            yield folder
+
+    def _ancestors(self, name: str) -> Iterator[str]:
+        """Listed folders that hold it. Nothing may be made inside a link to the user's own."""
+        while name := os.path.dirname(name):
+            if name in self.sandbox:
+                yield name
+
+    @cached_property
+    def needs(self) -> Needs | None:
+        """The libraries that the job's inputs lack. None if they cannot be judged from here."""
+        if self.is_container or self.is_shared or not self.head or not self.program:
+            return None
+        if self.head.startswith(b"#!"):  # its interpreter is the node's
+            return Needs({}, [], None)
+        setting = re.search(r"LD_LIBRARY_PATH=([^\s;\"']*)", self.job["environment"])
+        named = [*self.options.lib_dir, *(setting[1].split(":") if setting else ())]
+        if any(os.path.isabs(each) and not os.path.isdir(each) for each in named):
+            return None
+        beside = os.path.join(os.path.dirname(self.argv[0]), "lib")
+        folders = [x if os.path.isabs(x) else self.here(x) for x in (*named, beside, "lib")]
+        own = {name: x for name, x in self.sandbox.items() if locate.LIBRARY.fullmatch(name)}
+        for folder in filter(os.path.isdir, filter(None, folders)):
+            own |= {name: os.path.join(folder, name) for name in os.listdir(folder)}
+        key = (self.program, *sorted(map(os.path.realpath, own.values())))
+        if key not in _NEEDS:
+            _NEEDS[key] = self._seek_libraries(self.program, own)
+        return _NEEDS[key]
+
+    def _seek_libraries(self, program: str, own: dict[str, str]) -> Needs:
+        def is_provided(name: str, _: str) -> bool:
+            return os.path.isfile(own.get(name, "")) or drivers.travels_apart(name)
+
+        folders = [os.path.dirname(each) for each in own.values() if os.path.isfile(each)]
+        folders = [*self._local_libraries, *dict.fromkeys(folders)]
+        environment = locate.with_libraries(self._request.environment, None, folders)
+        try:
+            needs = needs_of(program, environment, is_provided)
+            if needs.problems:  # libraries that merely lie about are a last resort
+                environment = locate.with_libraries(environment, program)
+                needs = needs_of(program, environment, is_provided)
+        except Refusal as refusal:
+            return Needs({}, [f"{refusal}. Name a program, or add a #! first line"], None)
+        return needs
+
+
+def _has(flag: Flag, own: list[Flag]) -> bool:
+    return flag in own and flag[0] in options.REPEATABLE_FLAGS
+
+
+@cache
+def _options(words: tuple[str, ...], config: str | None) -> options.Options:
+    parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False, exit_on_error=False)
+    options.add_arguments(parser)
+    try:
+        arguments, unknown = parser.parse_known_args(words)
+    except argparse.ArgumentError as error:
+        raise Refusal(f"{error}. See ckptwrap run --help") from None
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        raise Refusal(f"run has no option {flag}. {options.suggest(flag, options.VALUE_FLAGS)}")
+    with tempfile.TemporaryDirectory(prefix="ckptwrap-") as folder, chdir(folder):
+        if config:
+            os.symlink(config, options.CONFIG_FILE)
+        return options.load(arguments)

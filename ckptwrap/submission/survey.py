@@ -1,0 +1,55 @@
+"""Every job of a submit file."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from ckptwrap.messages import some
+from ckptwrap.submission.jobs import Rows, jobs_of, rows_of
+from ckptwrap.submission.plan import Plan
+from ckptwrap.submission.reading import Queue, SubmitFile
+from ckptwrap.submission.request import Request
+
+_MOST_SENTENCES = 10
+
+
+class Batch(NamedTuple):
+    """The jobs of one `queue` line."""
+
+    queue: Queue
+    rows: Rows
+    plans: list[Plan]
+
+
+class Survey:
+    def __init__(self, file: SubmitFile, request: Request, is_converting: bool) -> None:
+        self.file = file
+        self.batches: list[Batch] = []
+        self.plans: list[Plan] = []
+        self.undefined: set[str] = set()  # macros, which a DAG's VARS may yet define
+        for queue in file.queues:
+            rows = rows_of(queue)
+            jobs, undefined = jobs_of(queue, rows, len(self.plans))
+            plans = [Plan(job, request, is_converting) for job in jobs]
+            self.batches.append(Batch(queue, rows, plans))
+            self.plans += plans
+            self.undefined.update(undefined)
+
+    def notes(self) -> list[str]:
+        """How the jobs are protected, and what could not be judged."""
+        plans = [each for each in self.plans if each.argv[0] and not each.script_calls_wrapper]
+        counts = Counter(each.protection.sentence for each in plans)
+        notes = [
+            text if count == len(self.plans) else f"{count} of the jobs: {text}"
+            for text, count in counts.most_common(_MOST_SENTENCES)
+        ]
+        if unjudged := {each.argv[0] for each in plans if each.needs is None}:
+            notes.append(
+                f"The libraries of {some(unjudged)} are not judged: what it loads is on the nodes "
+                "or in a container."
+            )
+        if self.undefined:
+            notes.append(
+                f"The file does not define {some(f'$({each})' for each in self.undefined)}, as a "
+                "DAG's VARS might. Names that depend on that are not checked."
+            )
+        return notes
