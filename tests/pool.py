@@ -5,6 +5,7 @@ bare: no Python, no Amber, none of this machine's files. Bringing it up needs ro
 """
 
 import os
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -34,6 +35,7 @@ SETTINGS = {
         ("NEGOTIATOR_INTERVAL", "NEGOTIATOR_CYCLE_DELAY", "NEGOTIATOR_MIN_INTERVAL"), "1"
     ),
     **dict.fromkeys(("SCHEDD_INTERVAL", "SCHEDD_MIN_INTERVAL", "UPDATE_INTERVAL"), "1"),
+    "DAGMAN_USER_LOG_SCAN_INTERVAL": "1",
 }
 BOOT = """
 mount --bind "$1" "$1"
@@ -99,12 +101,25 @@ class Pool:
         self._boot.kill()
         self._boot.wait()
 
-    def call(self, *words, folder="/", user=0, check=True):
+    def _inside(self, folder, user):
         enter = ["nsenter", "--target", str(self._init.pid), "--mount", "--net", "--pid", "--uts"]
-        become = ["--root", f"--setuid={user}", f"--setgid={user}", "env", "-C", folder]
-        result = subprocess.run(
-            [*enter, *become, *words], env=SYSTEM, capture_output=True, text=True
+        return [*enter, "--root", f"--setuid={user}", f"--setgid={user}", "env", "-C", folder]
+
+    def tools(self, home):
+        """A folder for PATH, whose condor_submit hands `home` to the user and submits from it."""
+        folder = self.state / f"tools-{home.name}"
+        folder.mkdir(exist_ok=True)
+        inside = shlex.join(self._inside(f"/home/{home.name}", USER))
+        (folder / "condor_submit").write_text(
+            f"#!/bin/sh\nchown -R {USER}:{USER} {shlex.quote(str(home))}\n"
+            f'exec env -i PATH={SYSTEM["PATH"]} {inside} condor_submit "$@"\n'
         )
+        (folder / "condor_submit").chmod(0o755)
+        return folder
+
+    def call(self, *words, folder="/", user=0, check=True):
+        command = [*self._inside(folder, user), *words]
+        result = subprocess.run(command, env=SYSTEM, capture_output=True, text=True)
         assert not check or result.returncode == 0, result.stdout + result.stderr
         return result.stdout.strip()
 
@@ -117,13 +132,18 @@ class Pool:
         return self._init.children(recursive=True)
 
 
+def hand_over(folder):
+    for path in (folder, *folder.rglob("*")):
+        os.chown(path, USER, USER, follow_symlinks=False)
+
+
 class PoolJob:
-    def __init__(self, pool, folder):
-        """Submits job.sub, whose log must be job.log."""
-        self.pool, self.folder = pool, folder
-        for path in (folder, *folder.rglob("*")):
-            os.chown(path, USER, USER)
-        self.id = self._call("condor_submit", "-terse", "job.sub").split()[0]
+    def __init__(self, pool, folder, id=None, log="job.log"):
+        """Submits job.sub, unless the job is in the queue already."""
+        self.pool, self.folder, self._log = pool, folder, log
+        if not id:
+            hand_over(folder)
+        self.id = id or self._call("condor_submit", "-terse", "job.sub").split()[0]
 
     def __truediv__(self, name):
         return self.folder / name
@@ -135,7 +155,7 @@ class PoolJob:
         return sum(line.startswith(code) for line in self.log().splitlines())
 
     def log(self):
-        return (self / "job.log").read_text()
+        return (self / self._log).read_text()
 
     @property
     def starts(self):

@@ -1,0 +1,209 @@
+"""Converted jobs on the real pool."""
+
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+
+import amber_files as amber
+import conda
+import pytest
+from harness import EXAMPLES, ckptwrap, size, wait_until
+from pool import USER, PoolJob, hand_over
+from submit_files import OLD_STYLE, convert, write
+from test_pool import grows, is_consecutive, status, text
+
+pytestmark = [pytest.mark.pool, pytest.mark.xdist_group("pool"), pytest.mark.timeout(900)]
+
+# count.sh STEPS [STATUS]: each step takes a twentieth of a second.
+COUNT = """#!/bin/sh
+count=$(cat state 2>/dev/null)
+while [ "${count:=0}" -lt "$1" ]; do
+    count=$((count + 1))
+    echo $count >> counts.txt
+    echo $count > state
+    sleep 0.05
+done
+exit ${2:-0}
+"""
+
+
+def submit(pool, home, *words, env=os.environ, log="job.log"):
+    env = env | {"PATH": f"{pool.tools(home)}:{env['PATH']}"}
+    (cluster,) = convert(home, *words, submits=True, env=env)["clusters"]
+    return PoolJob(pool, home, f"{cluster}.0", log)
+
+
+def as_user(pool, home, *words, **settings):
+    return pool.call(*words, folder=f"/home/{home.name}", user=USER, **settings)
+
+
+def has_counted(folder, steps):
+    return is_consecutive(folder / "counts.txt") and text(folder / "counts.txt").count("\n") == steps
+
+
+def amber_window(folder, example, steps):
+    mdin = (example / "md.in").read_text().replace("nstlim=60000", f"nmropt=1, nstlim={steps}")
+    files = {
+        "w03.mdin": mdin + " &wt type='END' /\nDISANG=distances.rst\n",
+        "w03.inpcrd": (example / "peptide.inpcrd").read_text(),
+        "w03.prmtop": (example / "peptide.prmtop").read_text(),
+        "distances.rst": " &rst iat=2,20, r1=0, r2=5, r3=5, r4=99, rk2=2, rk3=2 /\n",
+        "libold.so": "",
+    }
+    write(folder, files)
+    return re.search("Arguments=(.*)", OLD_STYLE)[1]
+
+
+@pytest.mark.amber
+def test_an_old_amber_file_survives_vacates(pool, home, amber_example, amber_env, tmp_path):
+    for folder in (home / "window03", tmp_path):
+        arguments = amber_window(folder, amber_example, 30000)
+    plain = subprocess.Popen(["sander", *arguments.split()], cwd=tmp_path, env=amber_env)
+    write(home, {"job.sub": OLD_STYLE})
+    job = submit(pool, home, env=amber_env, log="window03/log/w03.log")
+    reached = []
+    for _ in range(3):
+        grows(job, "w03.mdout")
+        job.vacate()
+        reached.append(int(status(job.spool() / "job.ckpt")["progress"].split()[1]))
+    assert job.finish() == plain.wait() == 0 and reached == sorted(set(reached))
+    window = home / "window03"
+    assert (window / "w03.restrt").read_bytes() == (tmp_path / "w03.restrt").read_bytes()
+    assert amber.records(window / "w03.mdout") == amber.records(tmp_path / "w03.mdout")
+    assert text(window / "log/w03.err").count("protected by") == 1, "it started over"
+    assert (home / "job.sub").read_text() == OLD_STYLE
+
+
+@pytest.mark.amber
+def test_twenty_mixed_jobs_are_vacated_held_and_released_at_random(
+    pool, home, amber_example, amber_env, walk, tmp_path
+):
+    python = conda.environment("python-alone")
+    shutil.copytree(python, pool.state / "home/python", symlinks=True)
+    ising = (EXAMPLES / "python/ising.py").read_text()
+    write(home, {"count.sh": COUNT, "ising.py": f"#!/home/python/bin/python3\n{ising}"})
+    shutil.copy(walk / "walk", home)
+    kinds = {
+        "sander": (amber_window(home / "sander.in", amber_example, 4000), "w03.restrt", ""),
+        "walk": ("3000", "walk.log", (walk / "ckptwrap.toml").read_text()),
+        "ising.py": ("40", "magnetisation.csv", ""),
+        "count.sh": ("30", "counts.txt", 'state = "state"'),
+    }
+    rows = ["sander"] * 2 + ["walk", "ising.py", "count.sh"] * 6
+    for name, (arguments, _, config) in kinds.items():
+        write(home, {f"{name}.in/ckptwrap.toml": config})
+        start = {"sander": [name], "ising.py": [python / "bin/python3", home / name]}
+        command = [*start.get(name, [home / name]), *arguments.split()]
+        folder = shutil.copytree(home / f"{name}.in", tmp_path / name)
+        subprocess.run(command, cwd=folder, env=amber_env, check=True, capture_output=True)
+    for number in range(20):
+        (home / f"run{number}").mkdir()
+    items = "".join(f"{name} {kinds[name][0]}\n" for name in rows)
+    lines = "initialdir = run$(Process)\ntransfer_input_files = ../$(executable).in/\n"
+    lines += f"error = err\nlog = ../job.log\nqueue executable, arguments from (\n{items})\n"
+    write(home, {"job.sub": lines})
+
+    job = submit(pool, home, "--every", "1s", env=amber_env)
+    chance, held, done = random.Random(6), [], []
+    while job.events("005 ") < 20:
+        seen = job.events("001 ") + job.events("005 ")
+        running = pool.call("condor_q", "-run", "-af:j", "JobStatus").splitlines()
+        if running and len(done) < 16:
+            victim, tool = chance.choice(running).split()[0], chance.choice(("vacate_job", "hold"))
+            done.append(tool)
+            as_user(pool, home, f"condor_{tool}", victim, check=False)
+            held += [victim] * (tool == "hold")
+        while len(held) > 2 or (held and (len(done) == 16 or len(running) < 2)):
+            as_user(pool, home, "condor_release", held.pop(0), check=False)
+        wait_until(lambda n=seen: job.events("001 ") + job.events("005 ") > n or n and job.events("005 ") == 20)
+
+    assert job.log().count("(return value 0)") >= 20
+    assert job.events("012 ") == job.events("013 ") > 0 and job.events("004 ") > 4
+    for number, name in enumerate(rows):
+        result = kinds[name][1]
+        expected = (tmp_path / name / result).read_bytes()
+        assert (home / f"run{number}" / result).read_bytes() == expected, f"job {number}"
+    records = [status(path) for path in (home / "job.ckpt.files/records").iterdir()]
+    assert [each["state"] for each in records] == ["finished"] * 20
+    assert not list(home.glob("run*/*.ckpt"))
+
+
+def test_jobs_outlive_the_time_limit_and_keep_their_retries(pool, home):
+    lines = "executable = count.sh\ntransfer_output_files = counts.txt\nlog = job.log\n"
+    lines += "initialdir = plain\narguments = 180\nqueue\n"
+    lines += "initialdir = once\nmax_retries = 0\non_exit_hold = ExitCode != 0\nqueue\n"
+    lines += "initialdir = fails\nmax_retries = 2\non_exit_hold =\narguments = 70 3\nqueue\n"
+    write(home, {"count.sh": COUNT, "job.sub": lines})
+    names = ("plain", "once", "fails")
+    for name in names:
+        (home / name).mkdir()
+    submit(pool, home, "--state", "state", "--max-runtime", "3s")
+    for name in names:
+        job = PoolJob(pool, home, "submitted", f"{name}/job.log")
+        job.finish()
+        exits = re.findall(r"return value (\d+)", job.log())
+        if name == "fails":
+            assert "86" in exits and [each for each in exits if each != "86"] == ["3"] * 3
+        else:
+            assert exits[-1] == "0" and set(exits[:-1]) == {"86"} and len(exits) > 3
+            assert has_counted(home / name, 180)
+
+
+def test_a_fetched_checkpoint_finishes_as_a_new_job(pool, home):
+    lines = "executable = count.sh\narguments = 70\nerror = err\nlog = job.log\nqueue\n"
+    write(home, {"count.sh": COUNT, "job.sub": lines})
+    job = submit(pool, home, "--state", "state", "--every", "1s")
+    job.until(lambda: size(job.spool() / "job.ckpt"))
+    fetched = json.loads(as_user(pool, home, "./ckptwrap", "fetch", job.id, "--json"))
+    job.remove()
+    path = home / fetched["checkpoint"]
+    assert status(path)["state"] == "resumable" and path.stat().st_mode & 0o777 == 0o600
+    wait_until(lambda: not pool.call("condor_q", job.id, "-af", "JobStatus"))
+    assert "before condor_rm" in as_user(pool, home, "sh", "-c", f"! ./ckptwrap fetch {job.id} 2>&1")
+
+    second = pool.new_folder(f"{home.name}-second")
+    resume = ("--state", "state", "--resume", path)
+    for files, said in [
+        ({"count.sh": COUNT, "job.sub": lines.replace("70", "71")}, "another job's"),
+        ({"count.sh": COUNT + "\n", "job.sub": lines}, "count.sh changed"),
+        ({"count.sh": COUNT, "job.sub": lines.replace("queue", "queue 2")}, "queues 2"),
+    ]:
+        write(second, files)
+        assert said in ckptwrap("submit", "job.sub", *resume, cwd=second).stderr
+    write(second, {"job.sub": lines})
+    assert submit(pool, second, *resume).finish() == 0
+    assert has_counted(second, 70) and status(second / "job.ckpt")["state"] == "finished"
+    assert "resuming" in text(second / "err") and "protected by" not in text(second / "err")
+
+
+def test_a_dag_runs_files_that_were_converted_elsewhere(pool, home, folder):
+    """Each node gets its bundle, or its files, in another way."""
+    there = f"/home/{home.name}"
+    lines = "executable = count.sh\narguments = $(steps)\ninitialdir = $(dir)\nerror = err\n"
+    nodes = {
+        "copy": ("", []),
+        "url": ("transfer_input_files = ../../copy/x/err\n", ["--bundle", f"file://{there}/ckptwrap"]),
+        "path": ("", ["--bundle", f"{there}/ckptwrap"]),
+        "shared": ("should_transfer_files = NO\nrequirements = FileSystemDomain =!= 0\n", []),
+    }
+    rules = 'state = "state"\n[every_where]\n"TARGET.Absent" = "1h"\n"TARGET.Cpus > 0" = "0.2s"\n'
+    write(folder, {"count.sh": COUNT, "ckptwrap.toml": rules})
+    dag = "PARENT copy CHILD url\n"
+    for name, (more, words) in nodes.items():
+        write(folder, {f"{name}.sub": f"{lines}{more}queue\n"})
+        (folder / name / "x").mkdir(parents=True)
+        file = convert(folder, *words, name=f"{name}.sub")["file"]
+        dag = f'JOB {name} {file}\nVARS {name} steps="12" dir="{name}/x"\n{dag}'
+    write(folder, {"all.dag": dag})
+    shutil.copytree(folder, home, dirs_exist_ok=True)
+    shutil.rmtree(folder)
+    hand_over(home)
+    as_user(pool, home, "condor_submit_dag", "all.dag")
+    assert PoolJob(pool, home, "submitted", "all.dag.dagman.log").finish() == 0
+    for name in nodes:
+        assert has_counted(home / name / "x", 12)
+    records = [*home.glob("*.files/records/*"), *home.glob("shared/x/*.ckpt")]
+    assert [status(each)["checkpoints"] > 0 for each in records] == [True] * 4
