@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from submit_files import SCRIPT, convert, findings, write
 PLAIN = "executable = a.py\nqueue\n"
 WRAPPED = "executable = ckptwrap\narguments = run {} -- a.py\ntransfer_input_files = a.py\n"
 TRAVELS = "when_to_transfer_output = ON_EXIT_OR_EVICT\ncheckpoint_exit_code = 85\n"
-MDIN = "title\n &cntrl igb=5, nstlim=1000, {} /\n"
+MDIN = "title\n &cntrl igb=5, nstlim=100000, {} /\n"
 PRMTOP = "%FLAG POINTERS\n%FORMAT(10I8)\n      22\n"
 AMBER = (
     "executable = /opt/amber/bin/sander\ntransfer_executable = false\n"
@@ -38,7 +37,12 @@ def test_converting_twice_changes_nothing_more(folder):
     write(folder, {"job.sub": "\ufeff" + PLAIN})
     original = state(folder)
     result = ckptwrap("submit", "job.sub", "--no-submit", "--every", "1h", cwd=folder)
-    for said in ("- executable = a.py", "+ checkpoint_exit_code = 85", "python driver (exact", "1h"):
+    for said in (
+        "- executable = a.py",
+        "+ checkpoint_exit_code = 85",
+        "python driver (exact",
+        "1h",
+    ):
         assert said in result.stdout, result.stderr
     once, cache = state(folder), state(Path.home() / ".cache/ckptwrap/bundles")
     assert original.items() < once.items()
@@ -120,7 +124,7 @@ def test_five_thousand_rows_convert_in_seconds(folder):
         ("a = $(b)\nb = $(a)\n" + PLAIN, [], "defined by each other"),
         ("include : job.sub\n" + PLAIN, [], "includes itself"),
         ("executable = a.py\nqueue 10000000", [], "Split the sweep"),
-        ("executable = a.py\nqueue arguments from (\nit's\n\"a\"\n)", [], "meaning of arguments"),
+        ('executable = a.py\nqueue arguments from (\nit\'s\n"a"\n)', [], "meaning of arguments"),
         (PLAIN, ["-o", "job.sub"], "never changed"),
         (PLAIN, ["-o", "a.py"], "not as ckptwrap wrote it"),
         (PLAIN, ["--resume", "a.py"], "not a checkpoint"),
@@ -163,7 +167,8 @@ def test_a_bundle_refuses_submit_files(folder, bundle):
         ("executable = a.py\ncheckpoint_exit_code = 85\nqueue", [(3, "eviction is lost")]),
         (AMBER + "in = nve\ntransfer_input_files = nve, top\nqueue", [(6, "crd")]),
         ("executable = a.py\n\nrequest memory\nqueue", [(3, "cannot read")]),
-        ("executable = a.py\narguments = \"it's\"\nqueue", [(2, "never closed")]),
+        ('executable = a.py\narguments = "it\'s"\nqueue', [(2, "never closed")]),
+        ('executable = a.py\nqueue arguments in ("a" b)', [(2, "old syntax")]),
         (WRAPPED.format("") + TRAVELS + "queue", []),
         ("executable = a.py\ntransfer_input_files = $(from_dag), https://x/y, in/\nqueue", []),
     ],

@@ -16,25 +16,29 @@ FILES = {
     **dict.fromkeys(("x.dat", "y.dat", "one/x.dat", "deep/two/x.dat"), "1\n"),
     "rows.txt": "x.dat, it's 1\r\ny.dat  2,3\r\nx.dat 4\r\n",
     "common.inc": "executable = a.py\ntransfer_input_files = x.dat\nrequirements = Memory > 1\n",
-    "queue.inc": "arguments = included\nqueue 2\n",
+    "more.inc": "arguments = included\n",
 }
 CASES = {
-    "windows": "# caf\xe9\r\nEXECUTABLE=a.py\r\n\r\nArguments = it's \\\"a\\\" \\\r\n# no\r\n  b\r\n"
+    "windows": '# caf\xe9\r\nEXECUTABLE=a.py\r\n\r\nArguments = it\'s \\"a\\" \\\r\n# no \\\r\n  b\r\n'
     'Transfer_Output_Files = "r, s"\r\ntransfer_output_remaps = "r = t;"\r\nQUEUE 2',
     "new syntax": "executable = a.py\nn = 7\n"
-    'arguments = "\'a  b\' ""c"" \'it\'\'s\' \'\' $(DOLLAR)x $INT(n,%03d) $$(Arch)"\nqueue\n',
-    "uses of the old values": "executable = tools/a.py\narguments = 1 $(executable)\n"
-    "output = $Fn(executable).$(Process).out\n+Said = \"$(arguments)\"\nqueue 2\n",
-    "includes and several queues": "name = common\ninclude : $(name).inc\narguments = first\nqueue\n"
-    "transfer_input_files = $(transfer_input_files), y.dat\narguments = $(arguments) second\nqueue\n"
-    "if defined name\n  include : queue.inc\nelse\n  arguments = never\n  queue\nendif\n",
+    "arguments = \"'a  b' \"\"c\"\" 'it''s' '' $(DOLLAR)x $INT(n,%03d) $$(Arch)\"\nqueue\n",
+    "uses of the old values": "executable = tools/a.py\narguments = 1 $Fn(executable)\n"
+    'error = $(SUBMIT_FILE).err\noutput = $Fn(executable).$(Process).out\n'
+    '+Said = "$(arguments)"\nqueue 2\n',
+    "includes and several queues": "name = common\ninclude : $(name).inc\n"
+    "arguments = first\nqueue\n"
+    "transfer_input_files = $(transfer_input_files), y.dat\n"
+    "arguments = $(arguments) second\nqueue\n"
+    "if defined name\n  include : more.inc\n  queue 2\n"
+    "else\n  arguments = never\n  queue\nendif\n",
     "old-style pairs": "executable = a.py\n"
     + "".join(f"arguments = {n}\noutput = {n}.out\nqueue\n" for n in range(3))
-    + "arguments =\nmax_retries = 2\ntransfer_output_files = r\nqueue\n",
+    + "arguments = $(Process)\nmax_retries = 2\ntransfer_output_files = r\nqueue\n",
     "from a file": "executable = a.py\narguments = $(f) $(rest) $(Step)\n"
     "transfer_input_files = $(f)\nqueue 2 f, rest from [:2] rows.txt\n",
     "commands as items": "queue executable, arguments from (\n a.py \"'p q' r\"\n # a comment\n"
-    " tools/a.py s t\n tools/../b.py u\n)\n",
+    ' tools/a.py "s t"\n tools/../b.py "u"\n)\n',
     "matching": "executable = a.py\narguments = $(Item)\nqueue matching dirs *\n",
     "folders of any depth": "executable = a.py\ninitialdir = $(d)\ntransfer_input_files = x.dat\n"
     "queue d in (one, ./deep/two/, .)\n",

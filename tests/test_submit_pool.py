@@ -41,7 +41,9 @@ def as_user(pool, home, *words, **settings):
 
 
 def has_counted(folder, steps):
-    return is_consecutive(folder / "counts.txt") and text(folder / "counts.txt").count("\n") == steps
+    return (
+        is_consecutive(folder / "counts.txt") and text(folder / "counts.txt").count("\n") == steps
+    )
 
 
 def amber_window(folder, example, steps):
@@ -118,7 +120,11 @@ def test_twenty_mixed_jobs_are_vacated_held_and_released_at_random(
             held += [victim] * (tool == "hold")
         while len(held) > 2 or (held and (len(done) == 16 or len(running) < 2)):
             as_user(pool, home, "condor_release", held.pop(0), check=False)
-        wait_until(lambda n=seen: job.events("001 ") + job.events("005 ") > n or n and job.events("005 ") == 20)
+        wait_until(
+            lambda n=seen: (
+                job.events("001 ") + job.events("005 ") > n or (n and job.events("005 ") == 20)
+            )
+        )
 
     assert job.log().count("(return value 0)") >= 20
     assert job.events("012 ") == job.events("013 ") > 0 and job.events("004 ") > 4
@@ -162,7 +168,9 @@ def test_a_fetched_checkpoint_finishes_as_a_new_job(pool, home):
     path = home / fetched["checkpoint"]
     assert status(path)["state"] == "resumable" and path.stat().st_mode & 0o777 == 0o600
     wait_until(lambda: not pool.call("condor_q", job.id, "-af", "JobStatus"))
-    assert "before condor_rm" in as_user(pool, home, "sh", "-c", f"! ./ckptwrap fetch {job.id} 2>&1")
+    assert "before condor_rm" in as_user(
+        pool, home, "sh", "-c", f"! ./ckptwrap fetch {job.id} 2>&1"
+    )
 
     second = pool.new_folder(f"{home.name}-second")
     resume = ("--state", "state", "--resume", path)
@@ -185,7 +193,10 @@ def test_a_dag_runs_files_that_were_converted_elsewhere(pool, home, folder):
     lines = "executable = count.sh\narguments = $(steps)\ninitialdir = $(dir)\nerror = err\n"
     nodes = {
         "copy": ("", []),
-        "url": ("transfer_input_files = ../../copy/x/err\n", ["--bundle", f"file://{there}/ckptwrap"]),
+        "url": (
+            "transfer_input_files = ../../copy/x/err\n",
+            ["--bundle", f"file://{there}/ckptwrap"],
+        ),
         "path": ("", ["--bundle", f"{there}/ckptwrap"]),
         "shared": ("should_transfer_files = NO\nrequirements = FileSystemDomain =!= 0\n", []),
     }

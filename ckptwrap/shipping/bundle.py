@@ -95,7 +95,7 @@ def build(path: str, environment: Mapping[str, str]) -> Bundle:
 
 def cached(environment: Mapping[str, str]) -> str:
     """The path of a bundle of this installation. It is built again when any of its files change."""
-    sources = [sys.executable, _LAUNCHER, *(source for _, source in _modules())]
+    sources = [Path(sys.executable), _LAUNCHER, *(source for _, source in _modules())]
     state = xxh3_64_hexdigest(repr([files.signature(os.stat(x))[1:3] for x in sources]).encode())
     cache = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = cache / "ckptwrap" / "bundles" / files.short_hash(sys.prefix)

@@ -23,7 +23,7 @@ REPLACED = (
 
 
 def removable_keys(file: SubmitFile) -> set[str]:
-    """Those that are set only by the file's own lines, unconditionally, and never used as macros."""
+    """Those that only the file's own lines set, under no `if`, and that no macro uses."""
     text = "\n".join(each.text for each in file.statements).lower()
     used = syntax.references(text) | set(re.findall(r"\bdefined\s+([\w.]+)", text))
     fixed = {each.key for each in file.statements if each.depth or each.is_included}
@@ -33,7 +33,7 @@ def removable_keys(file: SubmitFile) -> set[str]:
 class Block:
     def __init__(self, batch: Batch, removable: Collection[str], is_alone: bool) -> None:
         self.queue, self._variables = batch.queue, batch.rows.names
-        self._removable, self._is_alone = removable, is_alone
+        self._removable, self.is_alone = removable, is_alone
         self._job: Job = batch.plans[0].job
         self._originals: dict[str, str] = {}
         self.lines: dict[str, str] = {}
@@ -56,7 +56,7 @@ class Block:
         text = self.written(key)
         is_set = key in self.queue.raw
         is_verbatim = text == self.queue.raw.get(key, "") and key not in self._removable
-        return f"$({key})" if is_verbatim and (is_set or self._is_alone) else text
+        return f"$({key})" if is_verbatim and (is_set or self.is_alone) else text
 
     def _redirected(self, text: str) -> str:
         def redirect(use: re.Match[str]) -> str:
@@ -111,5 +111,8 @@ def render(file: SubmitFile, blocks: Sequence[Block], removable: set[str]) -> st
             in_force = {key: value for key, value in lines.items() if key not in kept}
         if block is not blocks[-1]:
             undone = kept if is_straight else lines
-            result += [assignment(key, block.queue.raw.get(canonical(key), "") * (key in kept)) for key in undone]
+            result += [
+                assignment(key, block.queue.raw.get(canonical(key), "") * (key in kept))
+                for key in undone
+            ]
     return "\n".join(result) + "\n"

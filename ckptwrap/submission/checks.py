@@ -33,6 +33,10 @@ def examine(survey: Survey) -> list[Finding]:
 def _queues(survey: Survey) -> Iterator[Finding]:
     if not survey.batches:
         yield finding(survey.file.statements[-1], "there is no queue line", "end it with queue")
+    if job := survey.out_of_syntax():
+        message = "these arguments are in the old syntax, so the job would get the first job's"
+        fix = "put every job's arguments in double quotes"
+        yield finding(job.origin("arguments"), message, fix, Weight.MENDED)
     for queue, rows, plans in survey.batches:
         if not plans:
             weight = Weight.DOUBT if survey.plans else Weight.FATAL
@@ -45,29 +49,31 @@ def _queues(survey: Survey) -> Iterator[Finding]:
 
 def _executable(plan: Plan) -> Iterator[Finding]:
     name, where = plan.job["executable"], plan.job.origin("executable")
+    is_here = is_known(name) and not is_url(name)
     if not name:
         if not plan.is_container and not plan.job["shell"]:
             yield finding(where, "there is no executable", "add executable = PROGRAM")
-    elif plan.sends_executable and is_known(name) and not is_url(name):
-        if not os.path.isfile(plan.executable):
-            fix = f"correct its name, or add transfer_executable = false if the nodes have it. {_FROM_HERE}"
-            yield finding(where, f"there is no executable {name}", fix)
+    elif plan.sends_executable and is_here and not os.path.isfile(plan.executable):
+        fix = "correct its name, or add transfer_executable = false if the nodes have it"
+        yield finding(where, f"there is no executable {name}", f"{fix}. {_FROM_HERE}")
     if plan.is_wrapped and not plan.argv[0]:
         yield finding(plan.job.origin("arguments"), "no program follows run", "add -- PROGRAM")
 
 
 def missing_folders(plan: Plan) -> Iterator[tuple[str, str]]:
     """Each command whose file has no folder to go to, with that folder."""
-    for key in ("log", "output", "error") if os.path.isdir(plan.folder) else ():
+    for key in ("log", "output", "error") if plan.has_folder else ():
         folder = os.path.normpath(os.path.dirname(plan.source(plan.job[key])))
-        is_local = not is_url(plan.job[key]) and (key == "log" or not plan.job["output_destination"])
+        is_local = not is_url(plan.job[key]) and (
+            key == "log" or not plan.job["output_destination"]
+        )
         if is_local and is_known(folder) and not os.path.isdir(folder):
             yield key, folder
 
 
 def _folders(plan: Plan) -> Iterator[Finding]:
     job = plan.job
-    if is_known(plan.folder) and not os.path.isdir(plan.folder):
+    if is_known(plan.folder) and not plan.has_folder:
         fix = f"make it, or correct initialdir. {_FROM_HERE}"
         yield finding(
             job.origin("initialdir"), f"there is no folder {plan.folder}", fix, Weight.ABSENT
@@ -85,7 +91,7 @@ def size_of(path: str) -> int:
 def _inputs(plan: Plan) -> Iterator[Finding]:
     job = plan.job
     sources: dict[str, str] = {}
-    for key, name in plan.inputs if os.path.isdir(plan.folder) else ():
+    for key, name in plan.inputs if plan.has_folder else ():
         source, where = plan.source(name), job.origin(key)
         if is_url(name) or not is_known(name):
             continue
@@ -124,10 +130,12 @@ def _is_same(first: str, second: str) -> bool:
 def _omitted(plan: Plan) -> Iterator[Finding]:
     """Files that the program will look for, and not find."""
     job, protection = plan.job, plan.protection
-    if not all(is_known(name) for _, name in plan.inputs) or plan.script_calls_wrapper:
+    if not plan.has_folder or plan.script_calls_wrapper or not _is_list_known(plan):
         return
     certain = list(protection.inputs)
-    if plan.is_wrapped and (plan.argv[0].startswith("./") or os.path.isfile(plan.source(plan.argv[0]))):
+    if plan.is_wrapped and (
+        plan.argv[0].startswith("./") or os.path.isfile(plan.source(plan.argv[0]))
+    ):
         certain.append(plan.argv[0])
     listed = syntax.items(job["transfer_output_files"])
     outputs = set(map(os.path.normpath, (*protection.outputs, *listed, job["output"], job["log"])))
@@ -136,14 +144,23 @@ def _omitted(plan: Plan) -> Iterator[Finding]:
         for before, word in zip(plan.argv, plan.argv[1:], strict=False)
         if not _NAMES_AN_OUTPUT.fullmatch(word.partition("=")[0] if "=" in word else before)
     ]
-    named = [x for x in named if os.path.isfile(plan.source(x)) and os.path.normpath(x) not in outputs]
+    named = [
+        x for x in named if os.path.isfile(plan.source(x)) and os.path.normpath(x) not in outputs
+    ]
     # Such a job may have been reading its files over a shared file system until now.
     may_share = job["should_transfer_files"].upper() not in ("YES", "TRUE")
     for name in dict.fromkeys((*certain, *named)):
         if os.path.isabs(name) or not is_known(name) or _arrives(plan, name):
             continue
+        if plan.is_shared:
+            message = f"the input {os.path.normpath(plan.source(name))} is missing"
+            yield finding(job.origin("arguments"), message, "put it there", Weight.ABSENT)
+            continue
         is_sure = name in certain or may_share or plan.argv[1:2] == [name]
-        message, fix = f"the job names {name}, but does not get it", "add it to transfer_input_files"
+        message, fix = (
+            f"the job names {name}, but does not get it",
+            "add it to transfer_input_files",
+        )
         if plan.here(os.path.basename(name)):
             message = f"the job names {name}, which arrives without its folder"
             fix = f"call it {os.path.basename(name)} in the arguments"
@@ -153,11 +170,19 @@ def _omitted(plan: Plan) -> Iterator[Finding]:
         yield finding(job.origin(key), message, fix, Weight.FATAL if is_sure else Weight.DOUBT)
 
 
+def _is_list_known(plan: Plan) -> bool:
+    """A folder that is not there yet may bring anything."""
+    return all(
+        is_known(name) and (not name.endswith(os.sep) or os.path.isdir(plan.source(name)))
+        for _, name in plan.inputs
+    )
+
+
 def _arrives(plan: Plan, name: str) -> bool:
-    if plan.is_shared:
-        return True
-    source = plan.here(name)
-    return bool(source and (os.path.normpath(name) in plan.sandbox or os.path.exists(source)))
+    """What is listed and missing has a finding of its own."""
+    if source := plan.sandbox.get(os.path.normpath(name).split(os.sep)[0]):
+        return not os.path.exists(source) or os.path.exists(plan.here(name) or "")
+    return os.path.normpath(name) in plan.sandbox or os.path.exists(plan.here(name) or "")
 
 
 def _program(plan: Plan) -> Iterator[Finding]:

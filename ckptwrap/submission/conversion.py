@@ -13,7 +13,7 @@ from ckptwrap.submission.request import Request
 from ckptwrap.submission.rewriting import Rewriter
 from ckptwrap.submission.shipment import Shipment
 from ckptwrap.submission.survey import Survey
-from ckptwrap.submission.verification import verify
+from ckptwrap.submission.verification import read_back, verify
 
 _HEADER = "# Written by ckptwrap submit ({}). To change it, edit the original and convert again.\n"
 _MOST_SHOWN = 60
@@ -42,8 +42,9 @@ def submit(
         target = path
     _guard(path, target, is_changed=text != old.file.text)
 
+    new = read_back(old, target, text, request)
     copied = shipment.write()
-    new = _write(old, target, text, request)
+    _write(old, new, request)
     made = {folder for plan in old.plans for _, folder in checks.missing_folders(plan)}
     for folder in made:
         os.makedirs(folder, exist_ok=True)
@@ -51,7 +52,9 @@ def submit(
 
     shown = changes.shown(old.file.text, text)
     lines = [f"Wrote {target}:"] if shown else [f"{path} checkpoints already; nothing is changed."]
-    lines += [f"  {line}" for line in shown if not re.match(r"\+( #was: .*| # \w+ by ckptwrap.*)?$", line)]
+    lines += [
+        f"  {line}" for line in shown if not re.match(r"\+( #was: .*| # \w+ by ckptwrap.*)?$", line)
+    ]
     if len(lines) > _MOST_SHOWN:
         lines[_MOST_SHOWN:] = [f"  and {len(lines) - _MOST_SHOWN:,} more lines"]
     notes = [f"Copied into {shipment.folder}: {'; '.join(copied)}."] if copied else []
@@ -67,9 +70,11 @@ def submit(
         notes.append(f"Each job has its own checkpoint; finished ones go to {shipment.records}.")
     lines += [*notes, *(f"Warning: {line}" for line in findings.listed(warnings))]
 
-    clusters, said = ([], [f"To queue it: condor_submit {target}"]) if no_submit else spool.submit(target)
+    clusters, said = (
+        ([], [f"To queue it: condor_submit {target}"]) if no_submit else spool.submit(target)
+    )
     weakest = min((x.protection for x in old.plans), key=lambda x: _FIDELITIES.index(x.fidelity))
-    facts = {
+    facts: dict[str, object] = {
         "scheduler": "htcondor",
         "file": target,
         "folder": shipment.folder if copied else None,
@@ -96,7 +101,11 @@ def _vet(old: Survey, request: Request, allow_unprotected: bool, no_submit: bool
             found += settings.against_converting(plan, not request.bundle and not plan.is_wrapped)
     if len(old.plans) > 1 and not old.plans[0].checkpoint and old.plans[0].options.checkpoint:
         raise Refusal("all these jobs would share the one --checkpoint. Leave it out")
-    stops = {Weight.FATAL: True, Weight.ABSENT: not no_submit, Weight.UNPROTECTED: not allow_unprotected}
+    stops = {
+        Weight.FATAL: True,
+        Weight.ABSENT: not no_submit,
+        Weight.UNPROTECTED: not allow_unprotected,
+    }
     found = list(dict.fromkeys(found))
     if stopping := [each for each in found if stops.get(each.weight)]:
         is_unprotected = any(each.weight is Weight.UNPROTECTED for each in stopping)
@@ -113,7 +122,9 @@ def _rewritten(old: Survey, request: Request, shipment: Shipment) -> str:
             blocks.append(Block(batch, removable, is_alone=len(old.batches) == 1))
             Rewriter(batch, blocks[-1], request, shipment).write()
         elif batch.rows.names:  # there may be items by the time that it is submitted
-            raise batch.queue.statement.refusal("this queues no job now. Remove it, or give it items")
+            raise batch.queue.statement.refusal(
+                "this queues no job now. Remove it, or give it items"
+            )
     if not any(each.lines for each in blocks):
         return old.file.text
     body = render(old.file, blocks, removable)
@@ -137,17 +148,17 @@ def _guard(path: str, target: str, is_changed: bool) -> None:
             )
 
 
-def _write(old: Survey, target: str, text: str, request: Request) -> Survey:
+def _write(old: Survey, new: Survey, request: Request) -> None:
     """The new file stays only if it means what the old one did."""
-    new = Survey(SubmitFile(target, text), request, is_converting=False)
-    verify(old, new)
+    target, text = new.file.path, new.file.text
     if not os.path.exists(target) or read_text(target) != text:
         with files.replacing(target, os.stat(old.file.path).st_mode & 0o666 | 0o200) as descriptor:
             files.write_at(descriptor, os.fsencode(text), 0)
     if any(each.rows.is_from_folder for each in old.batches):
-        try:
-            verify(old, Survey(new.file, request, is_converting=False))
-        except Refusal:
+        new = Survey(new.file, request, is_converting=False)  # it may match itself now
+    try:
+        verify(old, new, is_shipped=True)
+    except Refusal:
+        if not os.path.samefile(target, old.file.path):
             os.unlink(target)
-            raise
-    return new
+        raise

@@ -13,7 +13,7 @@ _CLUSTER = "987654321"  # a number, since it may be formatted as one
 _UNKNOWN = re.compile(rf"⟨[^⟩]*⟩|\$\$\(|{_CLUSTER}")
 _RANDOM = re.compile(r"\$RANDOM_(?:INTEGER|CHOICE)\(([^,()]*)[^()]*\)")
 _USE = re.compile(r"(?<!\$)\$(?:F[a-z]*)?\(([A-Za-z_][\w.]*)\)")
-_BUILT_IN = ("dollar", "item", "submit_file")
+_BUILT_IN = ("dollar", "item")
 
 
 def is_known(text: str) -> bool:

@@ -32,6 +32,7 @@ class Plan:
     def __init__(self, job: Job, request: Request, is_converting: bool) -> None:
         self.job, self._request, self._is_converting = job, request, is_converting
         self.folder = job["initialdir"] or os.curdir
+        self.has_folder = os.path.isdir(self.folder)
         self.is_shared = job["should_transfer_files"].upper() in ("NO", "FALSE")
         self.is_container = job["universe"].lower() in ("container", "docker") or any(
             job[key] for key in _IMAGE_KEYS
@@ -84,7 +85,8 @@ class Plan:
         return listed
 
     def source(self, name: str) -> str:
-        return os.path.join(self.folder, name)
+        path = os.path.join(self.folder, name)
+        return path if self.has_folder else os.path.normpath(path)
 
     def arrivals(self, name: str) -> Iterator[tuple[str, str]]:
         """The names that a listed input has on the node, each with its source."""
@@ -212,7 +214,7 @@ class Plan:
 
     @contextmanager
     def _as_on_node(self) -> Iterator[str]:
-        if self.is_shared and os.path.isdir(self.folder):
+        if self.is_shared and self.has_folder:
             yield self.folder
             return
         with tempfile.TemporaryDirectory(prefix="ckptwrap-") as folder:

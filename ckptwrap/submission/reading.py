@@ -77,13 +77,13 @@ def canonical(key: str) -> str:
 
 
 def logical_lines(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, list[str], str]]:
-    """The number, the source and the text of each. A comment inside one is passed over."""
+    """The number, the source and the text of each. Of a comment inside one, the last sign stays."""
     for number, line in lines:
         source, text = [line], "" if line.lstrip().startswith("#") else line.strip()
         while text.endswith("\\") and (following := next(lines, None)):
             source.append(following[1])
             more = following[1].strip()
-            text = text[:-1] + (more[-1:] * more.endswith("\\") if more[:1] == "#" else more)
+            text = text[:-1] + (more[-1] if more.startswith("#") else more)
         yield number, source, text.removesuffix("\\").strip()
 
 
@@ -111,7 +111,7 @@ class SubmitFile:
         self.text = read_text(path) if text is None else text
         self.statements: list[Statement] = []
         self.queues: list[Queue] = []
-        self._settled: dict[str, str] = {}
+        self._settled = {"submit_file": path}
         self._pending: list[Statement] = []  # since `_settled`
         self._origins: dict[str, Statement] = {}
         self._depth = 0
@@ -128,6 +128,10 @@ class SubmitFile:
             statement.depth, statement.is_included = self._depth, nesting > 0
             self.statements.append(statement)
             if _QUEUE.match(statement.text):
+                if nesting:
+                    raise statement.refusal(
+                        "HTCondor takes no queue line from an include. Move it to the main file"
+                    )
                 if self._is_reached():
                     self.queues.append(Queue(statement, self._in_force(), dict(self._origins)))
             elif statement.text and not self._include(statement, nesting):
@@ -147,12 +151,7 @@ class SubmitFile:
             raise statement.refusal(f"there is no file {path} to include. Check its name")
         if nesting >= _MOST_NESTING:
             raise statement.refusal(f"{path} includes itself. Remove this line")
-        first, queues = len(self.statements), len(self.queues)
         self._read(path, read_text(path), nesting + 1)
-        if len(self.queues) > queues:  # lines must go before that queue, so the text moves here
-            statement.source, statement.text = [f"# {line}" for line in statement.source], ""
-            for each in self.statements[first:]:
-                each.is_included &= each.file != path
         return True
 
     def _is_reached(self) -> bool:

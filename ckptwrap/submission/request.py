@@ -71,7 +71,9 @@ def load(arguments: argparse.Namespace, environment: Mapping[str, str]) -> Reque
             raise Refusal(f"{CONFIG_FILE}: {key!r} under [submit] is no name of a submit command")
     bundle = getattr(arguments, "bundle", None) or rules.bundle
     if bundle and not is_url(bundle) and not os.path.isabs(bundle):
-        raise Refusal(f"the bundle {bundle} must be a URL, or a path on the nodes that starts with /")
+        raise Refusal(
+            f"the bundle {bundle} must be a URL, or a path on the nodes that starts with /"
+        )
     for text in (bundle, *lines.values(), *every_where, *(word for x in flags for word in x)):
         if re.search(r"[\r\n]", text):
             raise Refusal(f"a submit file cannot hold {text!r}. Put it on one line, or in a script")

@@ -20,9 +20,7 @@ from ckptwrap.submission.syntax import literal
 
 Answer = TypeVar("Answer", bound=Hashable)
 # For an initialdir whose depth varies: one .. for each of its folders.
-_CLIMB = (
-    'ifThenElse(regexp("^/|[.][.]", "{0}"), {1}, replaceAll("[^/]*[^/.][^/]*", "./{0}", ".."))'
-)
+_CLIMB = 'ifThenElse(regexp("^/|[.][.]", "{0}"), {1}, replaceAll("[^/]*[^/.][^/]*", "./{0}", ".."))'
 
 
 class Rewriter:
@@ -38,6 +36,9 @@ class Rewriter:
         self._same("the kind of job", lambda x: (x.is_shared, x.is_container, x.checkpoint))
         if plan.job["universe"].lower() == "standard":
             lines["universe"] = "vanilla"
+        raw = self._block.queue.raw
+        if not plan.is_wrapped and "submit_file" in syntax.references(" ".join(raw.values())):
+            lines["SUBMIT_FILE"] = raw["submit_file"]
         flags = self._same("ckptwrap's options", lambda each: tuple(each.flags))
         words = [literal(word) for flag in flags for word in flag]
         if not plan.is_wrapped:
@@ -48,7 +49,9 @@ class Rewriter:
         self._requirements()
         if any(policy.obstacle_to_new_slot(each.job) for each in self._plans):
             written = self._block.written
-            lines |= self._same("its retries", lambda x: tuple(policy.lines(x.job, written).items()))
+            lines |= self._same(
+                "its retries", lambda x: tuple(policy.lines(x.job, written).items())
+            )
         for key, value in self._request.lines.items():
             if not plan.job[canonical(key)]:
                 lines.setdefault(key, value)
@@ -114,11 +117,13 @@ class Rewriter:
         block = self._block
         text = block.written("arguments")
         is_new = True
+        # A later job in the old syntax would run with the arguments of a first one in the new.
+        may_stay_old = block.is_alone and not re.search(r"\s", "".join(words))
         if syntax.is_quoted(text):
             text = text[1:-1]
         elif any(each.job["arguments"].startswith('"') for each in self._plans):
             text = f"$F({block.original('arguments')})"  # which takes the quotes off
-        elif ("$" in (old := block.continued("arguments"))) and not re.search(r"\s", "".join(words)):
+        elif "$" in (old := block.continued("arguments")) and may_stay_old:
             text, is_new = text if self._plan.is_wrapped else old, False
         else:
             text = syntax.old_to_new_syntax(text)
@@ -141,8 +146,14 @@ class Rewriter:
             own = self._unquoted("transfer_output_files")
             lines["transfer_output_files"] = ", ".join(filter(None, (own, name)))
         key = "transfer_output_remaps"
-        if shipment.records and plan.checkpoint and plan.checkpoint not in syntax.remaps(plan.job[key]):
-            target = f"{self._from_job(shipment.records, is_input=False)}/$(Cluster).$(Process).ckpt"
+        if (
+            shipment.records
+            and plan.checkpoint
+            and plan.checkpoint not in syntax.remaps(plan.job[key])
+        ):
+            target = (
+                f"{self._from_job(shipment.records, is_input=False)}/$(Cluster).$(Process).ckpt"
+            )
             own = self._unquoted(key).strip().rstrip(";")
             lines[key] = '"' + "; ".join(filter(None, (f"{plan.checkpoint} = {target}", own))) + '"'
 

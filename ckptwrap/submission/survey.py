@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ckptwrap.messages import some
-from ckptwrap.submission.jobs import Rows, jobs_of, rows_of
+from ckptwrap.submission.jobs import Job, Rows, jobs_of, rows_of
 from ckptwrap.submission.plan import Plan
 from ckptwrap.submission.reading import Queue, SubmitFile
 from ckptwrap.submission.request import Request
@@ -33,6 +33,12 @@ class Survey:
             self.batches.append(Batch(queue, rows, plans))
             self.plans += plans
             self.undefined.update(undefined)
+
+    def out_of_syntax(self) -> Job | None:
+        """Jobs inherit what the first one sets, and the new syntax of arguments beats the old."""
+        old = (x.job for x in self.plans if x.arguments and not x.job["arguments"].startswith('"'))
+        is_new = self.plans and self.plans[0].job["arguments"].startswith('"')
+        return next(old, None) if is_new else None
 
     def notes(self) -> list[str]:
         """How the jobs are protected, and what could not be judged."""

@@ -5,30 +5,52 @@ import os
 from ckptwrap.messages import Refusal
 from ckptwrap.submission import policy, settings, syntax
 from ckptwrap.submission.block import REPLACED
-from ckptwrap.submission.jobs import ALIASES
-from ckptwrap.submission.macros import is_known
+from ckptwrap.submission.jobs import ALIASES, Job
+from ckptwrap.submission.reading import Mistake, SubmitFile
+from ckptwrap.submission.request import Request
 from ckptwrap.submission.plan import Plan
 from ckptwrap.submission.survey import Survey
 
-_REPLACED = {*REPLACED, *(alias for key in REPLACED for alias in ALIASES.get(key, ()))}
+_REPLACED = {
+    "submit_file",
+    *REPLACED,
+    *(alias for key in REPLACED for alias in ALIASES.get(key, ())),
+}
 _LISTS = ("transfer_input_files", "transfer_output_files")
 
 
-def verify(old: Survey, new: Survey) -> None:
+def verify(old: Survey, new: Survey, is_shipped: bool) -> None:
+    """Once the copies are in place, each job must also get its own program."""
     if len(old.plans) != len(new.plans):
         raise Refusal(
             f"the new file would queue {len(new.plans)} jobs, and {old.file.path} queues "
             f"{len(old.plans)}. If its pattern matches the new file, narrow the pattern or use -o"
         )
     for before, after in zip(old.plans, new.plans, strict=True):
-        if key := _changed(before, after):
-            raise before.job.origin(key).refusal(
-                f"ckptwrap cannot convert this and keep the meaning of {key}. Write it more "
-                "plainly: in one line, in one syntax for all jobs, with no comma in a file's name"
-            )
+        if key := _changed(before, after, is_shipped):
+            raise _unconvertible(before.job, key)
+    if job := new.out_of_syntax():
+        raise _unconvertible(old.plans[[x.job for x in new.plans].index(job)].job, "arguments")
 
 
-def _changed(before: Plan, after: Plan) -> str:
+def read_back(old: Survey, path: str, text: str, request: Request) -> Survey:
+    try:
+        new = Survey(SubmitFile(path, text), request, is_converting=False)
+    except Mistake as mistake:
+        key = mistake.where.key or "queue"
+        raise _unconvertible(old.plans[0].job, key) from None
+    verify(old, new, is_shipped=False)
+    return new
+
+
+def _unconvertible(job: Job, key: str) -> Refusal:
+    return job.origin(key).refusal(
+        f"ckptwrap cannot convert this and keep the meaning of {key}. Write it more plainly: in "
+        "one syntax for all jobs, and with no comma in a file's name"
+    )
+
+
+def _changed(before: Plan, after: Plan, is_shipped: bool) -> str:
     old, new = before.job, after.job
     for key, value in old.values.items():
         if key not in _REPLACED and value and new.values.get(key) != value:
@@ -46,7 +68,7 @@ def _changed(before: Plan, after: Plan) -> str:
     if old["requirements"] not in new["requirements"] or new.values.get("my.requirements"):
         return "requirements"
     is_sent = before.sends_executable and not before.is_wrapped and not before.is_shared
-    if is_sent and is_known(after.folder) and os.path.isdir(after.folder) and not after.head:
+    if is_sent and before.head and is_shipped and after.has_folder and after.head != before.head:
         return "executable"
     if new.values.get("my.onexitremove") or new.values.get("my.onexithold"):
         return "on_exit_remove"
