@@ -24,7 +24,7 @@ CASES = {
     "new syntax": "executable = a.py\nn = 7\n"
     "arguments = \"'a  b' \"\"c\"\" 'it''s' '' $(DOLLAR)x $INT(n,%03d) $$(Arch)\"\nqueue\n",
     "uses of the old values": "executable = tools/a.py\narguments = 1 $Fn(executable)\n"
-    'error = $(SUBMIT_FILE).err\noutput = $Fn(executable).$(Process).out\n'
+    "error = $(SUBMIT_FILE).err\noutput = $Fn(executable).$(Process).out\n"
     '+Said = "$(arguments)"\nqueue 2\n',
     "includes and several queues": "name = common\ninclude : $(name).inc\n"
     "arguments = first\nqueue\n"

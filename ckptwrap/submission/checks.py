@@ -21,6 +21,7 @@ _FROM_HERE = "Names are taken from the current folder, as condor_submit takes th
 
 
 def examine(survey: Survey) -> list[Finding]:
+    survey.judge()
     found = dict.fromkeys(_queues(survey))
     for plan in survey.plans:
         if problems := list(_executable(plan)):

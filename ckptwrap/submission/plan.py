@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, suppress
 from functools import cache, cached_property
 
 from ckptwrap import drivers, globs, options
@@ -16,7 +16,8 @@ from ckptwrap.shipping.stage import Needs, needs_of
 from ckptwrap.submission import syntax
 from ckptwrap.submission.jobs import Job
 from ckptwrap.submission.macros import is_known, without_unknown
-from ckptwrap.submission.protection import Protection, judge
+from ckptwrap.submission.model import Model
+from ckptwrap.submission.protection import judge
 from ckptwrap.submission.request import Flag, Request, is_url
 
 CHECKPOINT = "job.ckpt"
@@ -140,9 +141,7 @@ class Plan:
 
     @cached_property
     def head(self) -> bytes:
-        with suppress(OSError), open(self.program or "", "rb") as file:
-            return file.read(1 << 16)
-        return b""
+        return _head(self.program or "")
 
     @property
     def script_calls_wrapper(self) -> bool:
@@ -203,33 +202,20 @@ class Plan:
         name = self.options.checkpoint or CHECKPOINT
         return None if self.is_shared or os.path.isabs(name) else name
 
-    @cached_property
-    def protection(self) -> Protection:
-        with self._as_on_node() as folder:
-            found = judge(self.argv, folder, self.options, {})
-            if found.unprotected_reason and not all(map(is_known, self.argv)):
-                argv = list(filter(None, map(without_unknown, self.argv)))  # they may be optional
-                found = judge(argv or self.argv, folder, self.options, {})
-        return found
-
-    @contextmanager
-    def _as_on_node(self) -> Iterator[str]:
-        if self.is_shared and self.has_folder:
-            yield self.folder
-            return
-        with tempfile.TemporaryDirectory(prefix="ckptwrap-") as folder:
-            for name, source in sorted(self.sandbox.items()):
-                if not any(self._ancestors(name)):
-                    with suppress(OSError):
-                        os.makedirs(os.path.join(folder, os.path.dirname(name)), exist_ok=True)
-                        os.symlink(os.path.abspath(source), os.path.join(folder, name))
-            yield folder
-
-    def _ancestors(self, name: str) -> Iterator[str]:
-        """Listed folders that hold it. Nothing may be made inside a link to the user's own."""
-        while name := os.path.dirname(name):
-            if name in self.sandbox:
-                yield name
+    def judge(self, model: Model) -> None:
+        """Sets `protection`."""
+        folder = self.folder
+        if not (self.is_shared and self.has_folder):
+            model.show(self.sandbox)
+            folder = model.folder
+        settings = self.options
+        try:
+            self.protection = judge(self.argv, folder, settings, {})
+        except Refusal as refusal:
+            raise self.job.origin("arguments").refusal(str(refusal)) from None
+        if self.protection.unprotected_reason and not all(map(is_known, self.argv)):
+            argv = list(filter(None, map(without_unknown, self.argv)))  # they may be optional
+            self.protection = judge(argv or self.argv, folder, settings, {})
 
     @cached_property
     def needs(self) -> Needs | None:
@@ -267,6 +253,13 @@ class Plan:
         except Refusal as refusal:
             return Needs({}, [f"{refusal}. Name a program, or add a #! first line"], None)
         return needs
+
+
+@cache
+def _head(path: str) -> bytes:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(1 << 16 if file.peek().startswith(b"#!") else 4)
+    return b""
 
 
 def _has(flag: Flag, own: list[Flag]) -> bool:

@@ -1,10 +1,12 @@
 """Every job of a submit file."""
 
+import tempfile
 from collections import Counter
 from typing import NamedTuple
 
 from ckptwrap.messages import some
 from ckptwrap.submission.jobs import Job, Rows, jobs_of, rows_of
+from ckptwrap.submission.model import Model
 from ckptwrap.submission.plan import Plan
 from ckptwrap.submission.reading import Queue, SubmitFile
 from ckptwrap.submission.request import Request
@@ -33,6 +35,12 @@ class Survey:
             self.batches.append(Batch(queue, rows, plans))
             self.plans += plans
             self.undefined.update(undefined)
+
+    def judge(self) -> None:
+        with tempfile.TemporaryDirectory(prefix="ckptwrap-") as folder:
+            model = Model(folder)
+            for plan in self.plans:
+                plan.judge(model)
 
     def out_of_syntax(self) -> Job | None:
         """Jobs inherit what the first one sets, and the new syntax of arguments beats the old."""

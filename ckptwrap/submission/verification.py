@@ -6,9 +6,9 @@ from ckptwrap.messages import Refusal
 from ckptwrap.submission import policy, settings, syntax
 from ckptwrap.submission.block import REPLACED
 from ckptwrap.submission.jobs import ALIASES, Job
+from ckptwrap.submission.plan import Plan
 from ckptwrap.submission.reading import Mistake, SubmitFile
 from ckptwrap.submission.request import Request
-from ckptwrap.submission.plan import Plan
 from ckptwrap.submission.survey import Survey
 
 _REPLACED = {
@@ -27,7 +27,7 @@ def verify(old: Survey, new: Survey, is_shipped: bool) -> None:
             f"{len(old.plans)}. If its pattern matches the new file, narrow the pattern or use -o"
         )
     for before, after in zip(old.plans, new.plans, strict=True):
-        if key := _changed(before, after, is_shipped):
+        if key := (_undelivered if is_shipped else _changed)(before, after):
             raise _unconvertible(before.job, key)
     if job := new.out_of_syntax():
         raise _unconvertible(old.plans[[x.job for x in new.plans].index(job)].job, "arguments")
@@ -50,7 +50,7 @@ def _unconvertible(job: Job, key: str) -> Refusal:
     )
 
 
-def _changed(before: Plan, after: Plan, is_shipped: bool) -> str:
+def _changed(before: Plan, after: Plan) -> str:
     old, new = before.job, after.job
     for key, value in old.values.items():
         if key not in _REPLACED and value and new.values.get(key) != value:
@@ -67,9 +67,13 @@ def _changed(before: Plan, after: Plan, is_shipped: bool) -> str:
         return key
     if old["requirements"] not in new["requirements"] or new.values.get("my.requirements"):
         return "requirements"
-    is_sent = before.sends_executable and not before.is_wrapped and not before.is_shared
-    if is_sent and before.head and is_shipped and after.has_folder and after.head != before.head:
-        return "executable"
     if new.values.get("my.onexitremove") or new.values.get("my.onexithold"):
         return "on_exit_remove"
     return next(iter(settings.lacking(after)), "") or policy.obstacle_to_new_slot(new)
+
+
+def _undelivered(before: Plan, after: Plan) -> str:
+    is_sent = before.sends_executable and not before.is_wrapped and not before.is_shared
+    if is_sent and after.has_folder and not os.path.isfile(after.program or ""):
+        return "executable"
+    return "arguments" if after.argv[1:] != before.argv[1:] else ""

@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import f90nml
@@ -139,6 +140,7 @@ def override_text(overrides: Mapping[str, int]) -> str:
     return "".join(f" {key}={value}," for key, value in overrides.items())
 
 
+@lru_cache  # the jobs of a sweep often share their groups
 def _parse(name: str, body: str) -> dict[str, Any]:
     # f90nml gets one clean group at a time, since it misreads titles and &end.
     source = f"&group {body}\n/\n".replace("\r", "")
