@@ -95,18 +95,18 @@ def test_the_weakest_job_of_a_sweep_decides(folder):
 
 @pytest.mark.slow
 def test_five_thousand_rows_convert_in_seconds(folder):
-    write(folder, {f"w{n}/md.in": MDIN.format(f"ig={n}") for n in range(5000)})
-    rows = "".join(f"w{n}\n" for n in range(5000))
-    lines = "arguments = -i md.in -p top -c crd -o $(w).out\nrequest_memory = 1GB\n"
-    lines += "transfer_input_files = $(w)/md.in, top, crd\nqueue w from rows\n"
+    write(folder, {f"w{n}/md.in": MDIN.format(f"ig={n}") for n in range(50)})
+    rows = "".join(f"w{n % 50} {n}\n" for n in range(5000))
+    lines = "arguments = -i md.in -p top -c crd -o $(n).out\nrequest_memory = 1GB\n"
+    lines += "transfer_input_files = $(w)/md.in, top, crd\nqueue w, n from rows\n"
     write(folder, {"rows": rows, "job.sub": AMBER + lines})
     before = os.times().children_user
     facts = convert(folder, "--every", "2h", "--bundle", "/opt/ckptwrap")
-    assert os.times().children_user - before < 20
+    assert os.times().children_user - before < 15
     assert (facts["jobs"], facts["fidelity"]) == (5000, "exact")
     inputs = sum(path.stat().st_size + len(PRMTOP) for path in folder.glob("w*/md.in"))
     assert facts["load"] == {
-        "transfer_bytes": inputs,
+        "transfer_bytes": inputs * 100,
         "spool_bytes": 5000 << 30,
         "upload_bytes_per_hour": 2500 << 30,
     }

@@ -19,8 +19,9 @@ FILES = {
     "more.inc": "arguments = included\n",
 }
 CASES = {
-    "windows": '# caf\xe9\r\nEXECUTABLE=a.py\r\n\r\nArguments = it\'s \\"a\\" \\\r\n# no \\\r\n  b\r\n'
-    'Transfer_Output_Files = "r, s"\r\ntransfer_output_remaps = "r = t;"\r\nQUEUE 2',
+    "windows": '# caf\xe9\r\nEXECUTABLE=a.py\r\n\r\n'
+    'Arguments = it\'s \\"a\\" \\\r\n# no \\\r\n  b\r\n'
+    'Transfer_Output_Files = r, s\r\ntransfer_output_remaps = "r = t;"\r\nQUEUE 2',
     "new syntax": "executable = a.py\nn = 7\n"
     "arguments = \"'a  b' \"\"c\"\" 'it''s' '' $(DOLLAR)x $INT(n,%03d) $$(Arch)\"\nqueue\n",
     "uses of the old values": "executable = tools/a.py\narguments = 1 $Fn(executable)\n"
@@ -30,8 +31,8 @@ CASES = {
     "arguments = first\nqueue\n"
     "transfer_input_files = $(transfer_input_files), y.dat\n"
     "arguments = $(arguments) second\nqueue\n"
-    "if defined name\n  include : more.inc\n  queue 2\n"
-    "else\n  arguments = never\n  queue\nendif\n",
+    "if defined name\n  include : more.inc\n"
+    "else\n  arguments = never\nendif\nqueue 2\n",
     "old-style pairs": "executable = a.py\n"
     + "".join(f"arguments = {n}\noutput = {n}.out\nqueue\n" for n in range(3))
     + "arguments = $(Process)\nmax_retries = 2\ntransfer_output_files = r\nqueue\n",

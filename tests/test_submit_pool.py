@@ -109,22 +109,15 @@ def test_twenty_mixed_jobs_are_vacated_held_and_released_at_random(
     write(home, {"job.sub": lines})
 
     job = submit(pool, home, "--every", "1s", env=amber_env)
-    chance, held, done = random.Random(6), [], []
+    chance, hits = random.Random(6), 0
     while job.events("005 ") < 20:
-        seen = job.events("001 ") + job.events("005 ")
-        running = pool.call("condor_q", "-run", "-af:j", "JobStatus").splitlines()
-        if running and len(done) < 16:
-            victim, tool = chance.choice(running).split()[0], chance.choice(("vacate_job", "hold"))
-            done.append(tool)
-            as_user(pool, home, f"condor_{tool}", victim, check=False)
-            held += [victim] * (tool == "hold")
-        while len(held) > 2 or (held and (len(done) == 16 or len(running) < 2)):
-            as_user(pool, home, "condor_release", held.pop(0), check=False)
-        wait_until(
-            lambda n=seen: (
-                job.events("001 ") + job.events("005 ") > n or (n and job.events("005 ") == 20)
-            )
-        )
+        starts = job.starts
+        running = as_user(pool, home, "condor_q", "-const", "JobStatus == 2", "-af:j", "JobStatus")
+        if running and hits < 14:
+            victim, hits = chance.choice(running.splitlines()).split()[0], hits + 1
+            for tool in chance.choice((["vacate_job"], ["hold", "release"])):
+                as_user(pool, home, f"condor_{tool}", victim, check=False)
+        wait_until(lambda n=starts: job.starts > n or job.events("005 ") == 20)
 
     assert job.log().count("(return value 0)") >= 20
     assert job.events("012 ") == job.events("013 ") > 0 and job.events("004 ") > 4
@@ -133,6 +126,7 @@ def test_twenty_mixed_jobs_are_vacated_held_and_released_at_random(
         expected = (tmp_path / name / result).read_bytes()
         assert (home / f"run{number}" / result).read_bytes() == expected, f"job {number}"
     records = [status(path) for path in (home / "job.ckpt.files/records").iterdir()]
+    assert sum(each["evictions"] for each in records) > 0
     assert [each["state"] for each in records] == ["finished"] * 20
     assert not list(home.glob("run*/*.ckpt"))
 
@@ -141,7 +135,7 @@ def test_jobs_outlive_the_time_limit_and_keep_their_retries(pool, home):
     lines = "executable = count.sh\ntransfer_output_files = counts.txt\nlog = job.log\n"
     lines += "initialdir = plain\narguments = 180\nqueue\n"
     lines += "initialdir = once\nmax_retries = 0\non_exit_hold = ExitCode != 0\nqueue\n"
-    lines += "initialdir = fails\nmax_retries = 2\non_exit_hold =\narguments = 70 3\nqueue\n"
+    lines += "initialdir = fails\nmax_retries = 2\non_exit_hold =\narguments = 50 3\nqueue\n"
     write(home, {"count.sh": COUNT, "job.sub": lines})
     names = ("plain", "once", "fails")
     for name in names:

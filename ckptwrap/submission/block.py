@@ -69,9 +69,11 @@ class Block:
         lines = dict(self.lines)
         aliases = (each for key in self.lines for each in ALIASES.get(key, ()))
         lines |= {each: "" for each in aliases if self.queue.raw.get(each) and self._is_alias(each)}
+        ours = set(map(canonical, lines))
         for key, value in self.queue.raw.items() if self.lines else ():
-            if key not in lines and (text := self._redirected(value)) != value:
-                lines[key] = text
+            if key not in ours and (text := self._redirected(value)) != value:
+                origin = self.queue.origins.get(key)
+                lines[origin.key_as_written if origin else key] = text
         return self._originals | lines
 
     def _is_alias(self, key: str) -> bool:
@@ -92,7 +94,6 @@ def render(file: SubmitFile, blocks: Sequence[Block], removable: set[str]) -> st
     gone = removable.intersection(*(map(canonical, lines) for _, lines in settings.values()))
     gone -= {""}
     assigned = {each.key for each in file.statements} - gone
-    is_straight = not any(each.queue.statement.depth for each in blocks)
     result: list[str] = []
     in_force: dict[str, str] = {}
     for statement in file.statements:
@@ -107,12 +108,7 @@ def render(file: SubmitFile, blocks: Sequence[Block], removable: set[str]) -> st
         new |= {key: "" for key, value in in_force.items() if value and key not in lines}
         result += ["", "# Added by ckptwrap"] if new and not in_force else []
         result += [*(assignment(*each) for each in new.items()), *block.queue_source()]
-        if is_straight and block is not blocks[-1]:
-            in_force = {key: value for key, value in lines.items() if key not in kept}
+        in_force = {key: value for key, value in lines.items() if key not in kept}
         if block is not blocks[-1]:
-            undone = kept if is_straight else lines
-            result += [
-                assignment(key, block.queue.raw.get(canonical(key), "") * (key in kept))
-                for key in undone
-            ]
+            result += [assignment(key, block.queue.raw.get(canonical(key), "")) for key in kept]
     return "\n".join(result) + "\n"

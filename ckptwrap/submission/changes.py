@@ -1,7 +1,8 @@
 """The converted file's name, and how it differs from the original."""
 
-import difflib
 import os
+from collections import Counter
+from collections.abc import Iterator
 
 _MARK = ".ckpt"
 
@@ -14,5 +15,14 @@ def converted_name(path: str) -> str:
 
 def shown(old_text: str, new_text: str) -> list[str]:
     """The lines that went, after a minus, and those that came, after a plus."""
-    lines = difflib.unified_diff(old_text.splitlines(), new_text.splitlines(), n=0)
-    return [f"{line[0]} {line[1:]}".rstrip() for line in list(lines)[2:] if line[0] != "@"]
+    old, new = old_text.splitlines(), new_text.splitlines()
+    return [*_beyond(old, new, "-"), *_beyond(new, old, "+")]
+
+
+def _beyond(lines: list[str], others: list[str], sign: str) -> Iterator[str]:
+    """difflib would take quadratic time over a file with thousands of queue lines."""
+    unmatched = Counter(others)
+    for line in lines:
+        unmatched[line] -= 1
+        if unmatched[line] < 0:
+            yield f"{sign} {line}".rstrip()

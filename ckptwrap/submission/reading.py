@@ -34,6 +34,10 @@ class Statement:
     is_included: bool = False  # an include line brings it in
 
     @property
+    def key_as_written(self) -> str:
+        return re.split(r"[\s@=]", self.text)[0]
+
+    @property
     def place(self) -> str:
         return f"{self.file}:{self.line}"
 
@@ -128,12 +132,13 @@ class SubmitFile:
             statement.depth, statement.is_included = self._depth, nesting > 0
             self.statements.append(statement)
             if _QUEUE.match(statement.text):
-                if nesting:
+                if not self._is_reached():
+                    continue
+                if nesting or self._depth:
                     raise statement.refusal(
-                        "HTCondor takes no queue line from an include. Move it to the main file"
+                        "HTCondor takes no queue line in an include or an `if`. Move it out"
                     )
-                if self._is_reached():
-                    self.queues.append(Queue(statement, self._in_force(), dict(self._origins)))
+                self.queues.append(Queue(statement, self._in_force(), dict(self._origins)))
             elif statement.text and not self._include(statement, nesting):
                 if statement.key and self._is_reached():
                     self._origins[statement.key] = statement
