@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import subprocess
+from functools import partial
 
 import amber_files as amber
 import conda
@@ -44,6 +45,23 @@ def has_counted(folder, steps):
     return (
         is_consecutive(folder / "counts.txt") and text(folder / "counts.txt").count("\n") == steps
     )
+
+
+def at_work(pool):
+    """The process numbers of the jobs whose programs have been started."""
+    sandboxes = (pool.state / "var/lib/condor/execute").glob("dir_*")
+    ads = (text(each / ".job.ad") for each in sandboxes if size(each / "_condor_stderr"))
+    return sorted(re.findall(r"(?m)^ProcId = (\d+)", "".join(ads)))
+
+
+def events_of(job, victim):
+    process = int(victim.partition(".")[2])
+    return re.findall(rf"(?m)^(\d+) \(\d+\.{process:03}\.", job.log())
+
+
+def has_stopped(job, victim, event, seen):
+    events = events_of(job, victim)
+    return events.count(event) > seen or "005" in events
 
 
 def amber_window(folder, example, steps):
@@ -108,25 +126,25 @@ def test_twenty_mixed_jobs_are_vacated_held_and_released_at_random(
     lines += f"error = err\nlog = ../job.log\nqueue executable, arguments from (\n{items})\n"
     write(home, {"job.sub": lines})
 
-    job = submit(pool, home, "--every", "1s", env=amber_env)
-    chance, hits = random.Random(6), 0
-    while job.events("005 ") < 20:
-        starts = job.starts
-        running = as_user(pool, home, "condor_q", "-const", "JobStatus == 2", "-af:j", "JobStatus")
-        if running and hits < 14:
-            victim, hits = chance.choice(running.splitlines()).split()[0], hits + 1
-            for tool in chance.choice((["vacate_job"], ["hold", "release"])):
-                as_user(pool, home, f"condor_{tool}", victim, check=False)
-        wait_until(lambda n=starts: job.starts > n or job.events("005 ") == 20)
+    job = submit(pool, home, env=amber_env)
+    chance = random.Random(6)
+    for action in chance.sample(["vacate_job", "hold"] * 5, 10):
+        victim = f"{job.id[:-2]}.{chance.choice(wait_until(lambda: at_work(pool)))}"
+        event = "012" if action == "hold" else "004"
+        seen = events_of(job, victim).count(event)
+        as_user(pool, home, f"condor_{action}", victim, check=False)  # it may just have ended
+        wait_until(partial(has_stopped, job, victim, event, seen))
+        as_user(pool, home, "condor_release", victim, check=False)
+    wait_until(lambda: job.events("005 ") == 20, 150)
 
     assert job.log().count("(return value 0)") >= 20
-    assert job.events("012 ") == job.events("013 ") > 0 and job.events("004 ") > 4
+    assert job.events("012 ") == job.events("013 ") > 0 and job.events("004 ") > 3
     for number, name in enumerate(rows):
         result = kinds[name][1]
         expected = (tmp_path / name / result).read_bytes()
         assert (home / f"run{number}" / result).read_bytes() == expected, f"job {number}"
     records = [status(path) for path in (home / "job.ckpt.files/records").iterdir()]
-    assert sum(each["evictions"] for each in records) > 0
+    assert sum(each["resumes"] for each in records) > 0
     assert [each["state"] for each in records] == ["finished"] * 20
     assert not list(home.glob("run*/*.ckpt"))
 
