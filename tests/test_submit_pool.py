@@ -171,7 +171,7 @@ def test_jobs_outlive_the_time_limit_and_keep_their_retries(pool, home):
 
 
 def test_a_fetched_checkpoint_finishes_as_a_new_job(pool, home):
-    lines = "executable = count.sh\narguments = 70\nerror = err\nlog = job.log\nqueue\n"
+    lines = "executable = count.sh\narguments = 90\nerror = err\nlog = job.log\nqueue\n"
     write(home, {"count.sh": COUNT, "job.sub": lines})
     job = submit(pool, home, "--state", "state", "--every", "1s")
     job.until(lambda: size(job.spool() / "job.ckpt"))
@@ -187,15 +187,18 @@ def test_a_fetched_checkpoint_finishes_as_a_new_job(pool, home):
     second = pool.new_folder(f"{home.name}-second")
     resume = ("--state", "state", "--resume", path)
     for files, said in [
-        ({"count.sh": COUNT, "job.sub": lines.replace("70", "71")}, "another job's"),
+        ({"count.sh": COUNT, "job.sub": lines.replace("90", "91")}, "another job's"),
         ({"count.sh": COUNT + "\n", "job.sub": lines}, "count.sh changed"),
         ({"count.sh": COUNT, "job.sub": lines.replace("queue", "queue 2")}, "queues 2"),
     ]:
         write(second, files)
         assert said in ckptwrap("submit", "job.sub", *resume, cwd=second).stderr
     write(second, {"job.sub": lines})
-    assert submit(pool, second, *resume).finish() == 0
-    assert has_counted(second, 70) and status(second / "job.ckpt")["state"] == "finished"
+    job = submit(pool, second, *resume)
+    grows(job, "counts.txt")
+    job.vacate()
+    assert job.finish() == 0
+    assert has_counted(second, 90) and status(second / "job.ckpt")["state"] == "finished"
     assert "resuming" in text(second / "err") and "protected by" not in text(second / "err")
 
 
@@ -209,7 +212,7 @@ def test_a_dag_runs_files_that_were_converted_elsewhere(pool, home, folder):
             "transfer_input_files = ../../copy/x/err\n",
             ["--bundle", f"file://{there}/ckptwrap"],
         ),
-        "path": ("", ["--bundle", f"{there}/ckptwrap"]),
+        "path": ("executable = $(program)\n", ["--bundle", f"{there}/ckptwrap"]),
         "shared": ("should_transfer_files = NO\nrequirements = FileSystemDomain =!= 0\n", []),
     }
     rules = 'state = "state"\n[every_where]\n"TARGET.Absent" = "1h"\n"TARGET.Cpus > 0" = "0.2s"\n'
@@ -219,7 +222,7 @@ def test_a_dag_runs_files_that_were_converted_elsewhere(pool, home, folder):
         write(folder, {f"{name}.sub": f"{lines}{more}queue\n"})
         (folder / name / "x").mkdir(parents=True)
         file = convert(folder, *words, name=f"{name}.sub")["file"]
-        dag = f'JOB {name} {file}\nVARS {name} steps="12" dir="{name}/x"\n{dag}'
+        dag = f'JOB {name} {file}\nVARS {name} program="count.sh" steps="12" dir="{name}/x"\n{dag}'
     write(folder, {"all.dag": dag})
     shutil.copytree(folder, home, dirs_exist_ok=True)
     shutil.rmtree(folder)

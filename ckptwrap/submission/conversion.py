@@ -51,28 +51,19 @@ def submit(
     warnings += load.short_of_disk(new)
 
     shown = changes.shown(old.file.text, text)
-    lines = [f"Wrote {target}:"] if shown else [f"{path} checkpoints already; nothing is changed."]
-    lines += [
-        f"  {line}" for line in shown if not re.match(r"\+( #was: .*| # \w+ by ckptwrap.*)?$", line)
-    ]
-    if len(lines) > _MOST_SHOWN:
-        lines[_MOST_SHOWN:] = [f"  and {len(lines) - _MOST_SHOWN:,} more lines"]
-    notes = [f"Copied into {shipment.folder}: {'; '.join(copied)}."] if copied else []
-    notes += [f"The nodes need glibc {shipment.glibc} or newer."] if shipment.glibc else []
-    notes += [f"Made the folder {some(made)}."] if made else []
-    notes += old.notes()
-    notes += [f"Where {x}, it saves every {each}." for x, each in request.every_where.items()]
-    notes += [f"It resumes from {progress}."] if progress is not None else []
     estimate = load.estimate(new.plans)
-    if len(old.plans) > 1:
-        notes += estimate.sentences(len(old.plans))
+    notes = [f"Made the folder {some(made)}."] if made else []
+    notes += [*copied, *old.notes()]
+    if not old.plans[0].is_wrapped:
+        notes += [f"Where {x}, it saves every {each}." for x, each in request.every_where.items()]
+    notes += [f"It resumes from {progress}."] if resume else []
+    notes += estimate.sentences(len(old.plans)) if len(old.plans) > 1 else []
     if shipment.records and shipment.records in text:
         notes.append(f"Each job has its own checkpoint; finished ones go to {shipment.records}.")
-    lines += [*notes, *(f"Warning: {line}" for line in findings.listed(warnings))]
-
-    clusters, said = (
-        ([], [f"To queue it: condor_submit {target}"]) if no_submit else spool.submit(target)
-    )
+    clusters: list[int] = []
+    said = [f"To queue it: condor_submit {target}"]
+    if not no_submit:
+        clusters, said = spool.submit(target)
     weakest = min((x.protection for x in old.plans), key=lambda x: _FIDELITIES.index(x.fidelity))
     facts: dict[str, object] = {
         "scheduler": "htcondor",
@@ -90,7 +81,17 @@ def submit(
         "submitted": not no_submit,
         "clusters": clusters,
     }
-    return facts, lines + said
+    told = [f"Warning: {line}" for line in findings.listed(warnings)]
+    return facts, [*_summary(target, shown), *notes, *told, *said]
+
+
+def _summary(target: str, shown: list[str]) -> list[str]:
+    if not shown:
+        return [f"{target} checkpoints already; nothing is changed."]
+    lines = [f"  {line}" for line in shown if not re.fullmatch(r"\+( #.*)?", line)]
+    if len(lines) > _MOST_SHOWN:
+        lines[_MOST_SHOWN:] = [f"  and {len(lines) - _MOST_SHOWN:,} more lines"]
+    return [f"Wrote {target}:", *lines]
 
 
 def _vet(old: Survey, request: Request, allow_unprotected: bool, no_submit: bool) -> list[Finding]:

@@ -65,7 +65,7 @@ class Plan:
     @cached_property
     def is_staged(self) -> bool:
         stays = self.is_wrapped or self.is_container or self.is_shared
-        return self.sends_executable and not stays
+        return self.sends_executable and is_known(self.job["executable"]) and not stays
 
     @cached_property
     def executable(self) -> str:
@@ -213,14 +213,16 @@ class Plan:
             self.protection = judge(self.argv, folder, settings, {})
         except Refusal as refusal:
             raise self.job.origin("arguments").refusal(str(refusal)) from None
-        if self.protection.unprotected_reason and not all(map(is_known, self.argv)):
-            argv = list(filter(None, map(without_unknown, self.argv)))  # they may be optional
-            self.protection = judge(argv or self.argv, folder, settings, {})
+        if self.protection.unprotected_reason and not all(map(is_known, self.argv[1:])):
+            arguments = filter(None, map(without_unknown, self.argv[1:]))  # they may be optional
+            self.protection = judge([self.argv[0], *arguments], folder, settings, {})
 
     @cached_property
     def needs(self) -> Needs | None:
         """The libraries that the job's inputs lack. None if they cannot be judged from here."""
-        if self.is_container or self.is_shared or not self.head or not self.program:
+        if self.is_container or self.is_shared or not self.program:
+            return None
+        if not os.path.isfile(self.program):
             return None
         if self.head.startswith(b"#!"):  # its interpreter is the node's
             return Needs({}, [], None)

@@ -104,6 +104,8 @@ def of_checkpointing(plan: Plan) -> Iterator[Finding]:
     job = plan.job
     if reason := plan.protection.unprotected_reason:
         text = f"nothing protects the job, so an eviction starts it over: {reason}"
+        if not is_known(plan.argv[0]):
+            text = "the program is not named here, so nothing may protect it. Name it in this file"
         where = job.origin("arguments" if plan.is_wrapped else "executable")
         yield from_sentences(where, text, Weight.UNPROTECTED)
     spoilers = {
@@ -137,7 +139,7 @@ def against_converting(plan: Plan, is_bundle_sent: bool) -> Iterator[Finding]:
     elif job["shell"] or not name:
         fix = "name the program with executable, and its arguments with arguments"
         yield finding(where, "ckptwrap needs to know the program", fix)
-    elif not is_known(name) and plan.sends_executable:
+    elif "$$(" in name and plan.sends_executable:
         fix = "name the program in this file, with one file for each program"
         yield finding(where, "which program to copy cannot be told from this file", fix)
     elif not plan.is_wrapped:

@@ -50,7 +50,7 @@ class Shipment:
         climbs = max(name.split(os.sep).count(os.pardir) for name in ("", *self._staged))
         folder = f"program-{_fingerprint(content)}"
         self.programs = os.path.join(self.folder, folder, *"_" * climbs * self.has_several)
-        self.glibc = max(
+        self._glibc = max(
             (needs.glibc for _, needs in self._staged.values() if needs.glibc),
             key=lambda version: tuple(map(int, version.split("."))),
             default=None,
@@ -72,7 +72,8 @@ class Shipment:
         if self._resume:
             _place(self._resume, self.resume, 0o600)
             lines.append(self._resume)
-        return lines
+        notes = [f"Copied into {self.folder}: {'; '.join(lines)}."] if lines else []
+        return notes + [f"The nodes need glibc {self._glibc} or newer."] * bool(self._glibc)
 
 
 def _fingerprint(paths: list[str]) -> str:

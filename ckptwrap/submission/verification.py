@@ -6,6 +6,7 @@ from ckptwrap.messages import Refusal
 from ckptwrap.submission import policy, settings, syntax
 from ckptwrap.submission.block import REPLACED
 from ckptwrap.submission.jobs import ALIASES, Job
+from ckptwrap.submission.macros import is_known
 from ckptwrap.submission.plan import Plan
 from ckptwrap.submission.reading import Mistake, SubmitFile
 from ckptwrap.submission.request import Request
@@ -74,6 +75,7 @@ def _changed(before: Plan, after: Plan) -> str:
 
 def _undelivered(before: Plan, after: Plan) -> str:
     is_sent = before.sends_executable and not before.is_wrapped and not before.is_shared
-    if is_sent and after.has_folder and not os.path.isfile(after.program or ""):
+    is_here = after.has_folder and is_known(before.executable)
+    if is_sent and is_here and not os.path.isfile(after.program or ""):
         return "executable"
     return "arguments" if after.argv[1:] != before.argv[1:] else ""
