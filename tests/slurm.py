@@ -1,0 +1,115 @@
+"""A real Slurm of one node, with daemons from this machine's own Debian or Ubuntu release.
+
+The packages are unpacked, not installed. Slurm runs in namespaces of its own, where its network is
+loopback alone, and sees this machine's files as a cluster sees its shared disk. It needs root.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+from conda import CACHE, exclusively
+from harness import CKPTWRAP, wait_until
+
+ROOT = CACHE / "slurm"
+KILL_WAIT = 20
+SETTINGS = """
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmUser=root
+SlurmdSpoolDir={state}/spool
+StateSaveLocation={state}/saved
+SlurmctldPidFile={state}/slurmctld.pid
+SlurmdPidFile={state}/slurmd.pid
+SlurmctldLogFile={state}/slurmctld.log
+SlurmdLogFile={state}/slurmd.log
+MailProg=/bin/true
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+KillWait={kill_wait}
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+# As on many sites, a job that does not ask to be requeued is not.
+JobRequeue=0
+# A requeued job waits for its credential to expire, which takes two minutes by default.
+AuthInfo=socket={state}/munge.socket,cred_expire=5
+SchedulerParameters=sched_interval=1,sched_min_interval=0,batch_sched_delay=0
+NodeName=shared NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=32 RealMemory=8000
+PartitionName=main Nodes=shared Default=YES
+PartitionName=urgent Nodes=shared PriorityTier=2
+"""
+# Slurm looks names up with AI_ADDRCONFIG, to which 127.0.0.1 alone counts as no network.
+BOOT = """
+mount -t overlay overlay -o "ro,lowerdir=/usr:$2/usr" /usr
+ip link set lo up
+ip address add 127.0.0.2/8 dev lo
+hostname localhost
+mungekey --create --keyfile="$1/munge.key"
+munged --force --key-file="$1/munge.key" --socket="$1/munge.socket" --pid-file="$1/munge.pid" \
+    --log-file="$1/munge.log" --seed-file="$1/munge.seed"
+slurmctld-wlm
+slurmd-wlm -N shared -d /usr/sbin/slurmstepd-wlm
+sleep infinity & wait
+"""
+
+
+def install():
+    def call(*words):
+        subprocess.run(words, check=True, stdin=subprocess.DEVNULL)
+
+    shutil.rmtree(ROOT, ignore_errors=True)
+    (ROOT / "packages/partial").mkdir(parents=True)
+    call("apt-get", "update")
+    call(
+        *("apt-get", "install", "--yes", "--download-only", "--reinstall"),
+        *("--no-install-recommends", f"--option=Dir::Cache::Archives={ROOT}/packages"),
+        *("slurmctld", "slurmd", "slurm-client", "slurm-wlm-basic-plugins", "munge", "iproute2"),
+    )
+    for package in ROOT.glob("packages/*.deb"):
+        call("dpkg-deb", "--extract", package, ROOT)
+    (ROOT / "installed").touch()
+
+
+class Slurm:
+    def __init__(self, state):
+        with exclusively("slurm"):
+            if not (ROOT / "installed").exists():
+                install()
+        self.state = state
+        for name in ("spool", "saved"):
+            (state / name).mkdir()
+        (state / "slurm.conf").write_text(SETTINGS.format(state=state, kill_wait=KILL_WAIT))
+        path = f"{Path(CKPTWRAP).parent}:/usr/sbin:/usr/bin:/sbin:/bin:{ROOT}/bin"
+        self.env = {"PATH": path, "SLURM_CONF": str(state / "slurm.conf")}
+        unshare = ["unshare", "--mount-proc", "--net", "--pid", "--uts", "--kill-child"]
+        command = ["setpriv", "--pdeathsig", "KILL", *unshare, "sh", "-ec", BOOT, "-", state, ROOT]
+        self._boot = psutil.Popen(command, env=self.env, stdin=subprocess.DEVNULL)
+        self._init = wait_until(self._boot.children)[0]
+        wait_until(lambda: self.call("sinfo", "-h", "--states=idle", "-o", "%N", check=False))
+
+    def stop(self):
+        self._boot.kill()
+        self._boot.wait()
+
+    def entering(self, folder):
+        """The words that run a command inside."""
+        enter = ["nsenter", "--target", str(self._init.pid), "--mount", "--net", "--pid", "--uts"]
+        return [*enter, "env", "-C", str(folder)]
+
+    def call(self, *words, folder="/", env=None, check=True):
+        result = subprocess.run(
+            [*self.entering(folder), *map(str, words)],
+            env=self.env | (env or {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert not check or result.returncode == 0, result.stdout + result.stderr
+        return result.stdout.strip()
