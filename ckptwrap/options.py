@@ -59,6 +59,12 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
+def duration_text(seconds: float) -> str:
+    """In the largest unit that leaves no fraction."""
+    unit = next((each for each in "hm" if seconds % _UNIT_SECONDS[each] == 0), "s")
+    return f"{seconds / _UNIT_SECONDS[unit]:f}".rstrip("0").rstrip(".") + unit
+
+
 def _parse_interval(text: str) -> float | None:
     return None if text.strip().lower() == "auto" else parse_duration(text)
 

@@ -117,6 +117,7 @@ class Driver:
     name = ""
     fidelity = "exact"  # or "statistical", or "unprotected"
     unprotected_reason = ""  # why, and what to do about it
+    undecided = ""  # the driver that may protect it after all, once a missing input is there
     inputs: Sequence[str] = ()  # files whose content says which job this is
     outputs: Sequence[str] = ()  # files that the job writes
     overwrites: Sequence[str] = ()  # those of them that it replaces without reading

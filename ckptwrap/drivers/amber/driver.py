@@ -55,8 +55,10 @@ def for_job(job: Job, program_index: int) -> Driver:
             cause = explain(error) if isinstance(error, OSError) else str(error)
             reason = f"an input cannot be read ({cause}); check its name"
         driver = Unprotected(job, reason)
+        if isinstance(error, FileNotFoundError) and not command.unsupported:
+            driver.undecided = AmberDriver.name
         outputs = list(simulation.outputs.values()) if simulation else []
-    driver.inputs = list(simulation.inputs.values()) if simulation else []
+    driver.inputs = list(simulation.inputs.values()) if simulation else [command.names["-i"]]
     driver.outputs = outputs
     if not command.appends:
         read = set(map(os.path.realpath, driver.inputs))
