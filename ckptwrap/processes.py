@@ -318,6 +318,10 @@ def _signal_masks(pid: int) -> dict[bytes, int]:
     return {name: int(mask, 16) for name, mask in lines}
 
 
+def catches(pid: int, number: int) -> bool:
+    return bool(_handled_signals(pid) >> (number - 1) & 1)
+
+
 def _handled_signals(pid: int) -> int:
     """The mask of the signals that a process catches, or blocks in order to wait for them."""
     masks = _signal_masks(pid)

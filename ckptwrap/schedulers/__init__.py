@@ -10,4 +10,8 @@ def detect() -> Scheduler:
         from ckptwrap.schedulers.htcondor import HTCondor
 
         return HTCondor(job_ad)
+    if any(name.startswith("SLURM_") for name in os.environ):
+        from ckptwrap.schedulers.slurm import Slurm
+
+        return Slurm()
     return Scheduler()

@@ -1,7 +1,6 @@
 """The scheduler interface. Its defaults describe running with no scheduler."""
 
 import math
-import os
 import signal
 import time
 from collections.abc import Iterable
@@ -24,14 +23,14 @@ class Scheduler:
         self.slot = ""  # the same until the job loses its machine
         self.slot_began = time.time()
         self.slot_ends = math.inf  # when the scheduler will take it away, by the wall clock
-        self.task = os.environ.get("SLURM_ARRAY_TASK_ID", "")  # tells apart jobs in one folder
-        self.cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or 0)  # 0 if there is no limit
-        per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU") or 0) * max(self.cpus, 1)
-        self.memory = (int(os.environ.get("SLURM_MEM_PER_NODE") or 0) or per_cpu) << 20  # likewise
+        self.task = ""  # tells apart jobs in one folder
+        self.cpus = 0  # 0 if there is no limit
+        self.memory = 0  # in bytes, likewise
         self.private = False  # whether the current folder is this job's alone
         self.grace = 10.0
         self.new_slot_status: int | None = None  # an exit with it queues the job again
         self.eviction_signal: int = signal.SIGTERM
+        self.warning_signal: int | None = None  # it says that the slot is about to end
         self.default_checkpoint: str | None = None
         self.inputs: set[str] = set()  # top-level names that the scheduler delivered
         self.outputs: list[str] = []  # names that the scheduler was told to bring home

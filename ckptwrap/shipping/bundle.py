@@ -39,7 +39,7 @@ _UNUSED_IN_LIBRARIES = re.compile(
     r"^\.\./|/tests/|^zstandard/.*cffi|^numpy\.libs/"
     r"|^numpy/(distutils|f2py|fft|ma|polynomial|random|testing|_core/_simd)\b"
 )
-_FOR_THE_SUBMIT_SIDE = ("htcondor", "matplotlib")
+_FOR_THE_SUBMIT_SIDE = ("htcondor", "matplotlib", "tree-sitter", "tree-sitter-bash")
 # The job's own Python imports these, so they travel as source.
 _FOR_THE_JOB = (("ckptwrap", "__init__.py"), ("ckptwrap", "agents"))
 
