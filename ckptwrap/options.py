@@ -34,6 +34,8 @@ class Options(msgspec.Struct, frozen=True):
     state: tuple[str, ...] = ()
     output: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    stdin: str | None = None
+    stdout: str | None = None
     signal: int | None = None
     hook: str | None = None
     validate: str | None = None
@@ -122,6 +124,8 @@ _OPTIONS = {
     "state": _Option("GLOB", _parse_path, "files in which the program saves itself", True),
     "output": _Option("GLOB", _parse_path, "more files to keep in the checkpoint", True),
     "exclude": _Option("GLOB", _parse_path, "files to leave out of the checkpoint", True),
+    "stdin": _Option("FILE", _parse_path, "as < FILE, where srun would make a pipe of that"),
+    "stdout": _Option("FILE", _parse_path, "as > FILE, but a resume carries the file on"),
     "signal": _Option("NAME", _parse_signal, "the signal that asks the program to save"),
     "hook": _Option("CMD", _parse_text, "a shell command that asks the program to save"),
     "validate": _Option("CMD", _parse_text, "accept saved state only if this command exits 0"),

@@ -4,10 +4,10 @@ The packages are unpacked, not installed. Slurm runs in namespaces of its own, w
 loopback alone, and sees this machine's files as a cluster sees its shared disk. It needs root.
 """
 
-import os
 import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -41,8 +41,10 @@ JobRequeue=0
 # A requeued job waits for its credential to expire, which takes two minutes by default.
 AuthInfo=socket={state}/munge.socket,cred_expire=5
 SchedulerParameters=sched_interval=1,sched_min_interval=0,batch_sched_delay=0
-NodeName=shared NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=32 RealMemory=8000
-PartitionName=main Nodes=shared Default=YES
+NodeName=shared NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=64 RealMemory=8000
+PartitionName=main Nodes=shared Default=YES PreemptMode=OFF
+PartitionName=spare Nodes=shared
+PartitionName=graceful Nodes=shared GraceTime=100
 PartitionName=urgent Nodes=shared PriorityTier=2
 """
 # Slurm looks names up with AI_ADDRCONFIG, to which 127.0.0.1 alone counts as no network.
@@ -113,3 +115,35 @@ class Slurm:
         )
         assert not check or result.returncode == 0, result.stdout + result.stderr
         return result.stdout.strip()
+
+
+class SlurmJob:
+    def __init__(self, slurm, folder, number):
+        self.slurm, self.folder, self.id = slurm, folder, number
+
+    def __truediv__(self, name):
+        return self.folder / name
+
+    def text(self, name):
+        return (self / name).read_text() if (self / name).exists() else ""
+
+    def log(self):
+        return self.text(f"slurm-{self.id}.out")
+
+    def show(self, name):
+        return re.search(rf"\b{name}=(\S*)", self.slurm.call("scontrol", "show", "job", self.id))[1]
+
+    def has_ended(self):
+        time.sleep(0.2)  # each look starts a program, and other tests want the processor
+        return self.show("JobState") not in ("PENDING", "RUNNING", "COMPLETING")
+
+    def until(self, condition):
+        wait_until(lambda: condition() or self.has_ended(), 120)
+        assert condition(), self.log()
+        return self
+
+    def end(self):
+        """Its last state."""
+        wait_until(self.has_ended, 120)
+        assert "Traceback" not in self.log(), self.log()
+        return self.show("JobState")

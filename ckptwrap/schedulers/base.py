@@ -43,12 +43,16 @@ class Scheduler:
         """Why the job would not come back if it gave up its slot, and what to do about that."""
         return ""
 
+    def outage(self) -> str:
+        """Why a new slot cannot be asked for just now."""
+        return ""
+
     def give_up_slot(self) -> int:
         """Time is up, and the checkpoint is safe: ask for a new slot. Returns the exit status."""
         return SAVED
 
-    def after_eviction(self) -> None:
-        """ckptwrap was told to leave, has saved what it could, and is about to exit."""
+    def after_eviction(self, has_progressed: bool) -> None:
+        """ckptwrap is about to exit with the work unfinished, perhaps because it was evicted."""
 
     def publish(self, progress: str) -> None:
         """Show a commit in the queue. It never fails, and never takes long."""

@@ -39,6 +39,7 @@ class Slurm(Scheduler):
         self.slot_began = _time(job, "StartTime") or _number("SLURM_JOB_START_TIME") or time.time()
         if job.get("TimeLimit") != "UNLIMITED":
             self.slot_ends = _time(job, "EndTime") or _number("SLURM_JOB_END_TIME") or math.inf
+        self._may_requeue = job.get("Requeue") != "0"
         self._appends = not re.search(r"^JobFileAppend *= *(0|No)", settings, re.MULTILINE)
         is_script = job["BatchFlag"] != "0" if job else os.environ.get("ENVIRONMENT") == "BATCH"
         self._is_batch = is_script and not _has_terminal()
@@ -70,12 +71,16 @@ class Slurm(Scheduler):
             return ""
         if not self._is_batch:
             return "an interactive Slurm session is not requeued. Use sbatch for that"
-        job = self._describe()
-        if not job:
-            return "scontrol gets no answer from Slurm's controller"
-        if job.get("Requeue") == "0":
+        if not self._may_requeue:
             return "Slurm may not requeue this job. Add the line #SBATCH --requeue"
         return ""
+
+    def outage(self) -> str:
+        if not self._name:
+            return ""
+        job = self._describe()
+        self._may_requeue = job.get("Requeue") != "0"
+        return self.obstacle_to_new_slot() if job else "Slurm's controller does not answer scontrol"
 
     def give_up_slot(self) -> int:
         if self._name:

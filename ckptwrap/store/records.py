@@ -123,6 +123,7 @@ class History(Struct):
     restart_seconds: float = 0.0
     answer_seconds: float = 0.0  # from the last request for a save until the program had one
     progress_time: float = 0.0  # of the last commit in which the job had got further
+    finished_in: str | None = None  # the slot
     only_in: str = ""  # the mirror that has the progress, if this is only a note
     disk_rate: float = 0.0  # bytes per second, once a commit has been large enough to tell
     link_rate: float = 0.0

@@ -24,6 +24,7 @@ VARIES = re.compile(
     r"|\b(S?RANDOM|BASHPID|EPOCHSECONDS)\b"
 )
 _LOOKS_AT_PROGRESS = re.compile(r"\s-[efs]\s|SLURM_RESTART_COUNT")
+_RUNS = re.compile(r"\$\((?!\()|`|[<>]\(")
 _ONLY_PRINTS = re.compile(r"(\$\(|`) *(pwd|printf|echo|basename|dirname)\b[^;&|<>()`\n]*(\)|`)")
 _ASSIGNMENTS = ("variable_assignment", "declaration_command", "unset_command")
 _MOST_SECONDS = 30
@@ -52,8 +53,13 @@ class Redirect(NamedTuple):
     target: str
     text: str  # the target, as it is written
 
+    @property
+    def overwrites(self) -> bool:
+        is_file = not re.fullmatch(r"\d+|-|/dev/.*", self.target)
+        return is_file and self.operator.type in (">", ">|", "&>", ">&")
 
-@dataclass
+
+@dataclass(eq=False)
 class Command:
     node: Node
     words: list[Word] = field(default_factory=list)
@@ -186,8 +192,8 @@ def _stands_alone(node: Node) -> bool:
 
 def _assignment(node: Node) -> str:
     tests = [test for test in conditions(node) if re.match(r"\[|test |\(\(|\"?\$", test)]
-    if not tests:
-        return _inert(node)
+    if not tests and (text := _inert(node)) != UNKNOWN:
+        return text
     value = VARYING if any(map(_LOOKS_AT_PROGRESS.search, tests)) else UNKNOWN
     assigned = (each for each in descendants(node) if each.type == "variable_assignment")
     return " ".join(f"{text_of(each.children[0])}={value}" for each in assigned)
@@ -195,19 +201,22 @@ def _assignment(node: Node) -> str:
 
 def _inert(node: Node) -> str:
     """The node's text, with a stand-in for whatever would run a program."""
+    text = _with_stand_ins(node)
+    return UNKNOWN if _RUNS.search(_ONLY_PRINTS.sub("", text)) else text
+
+
+def _with_stand_ins(node: Node) -> str:
     text = text_of(node)
     if node.type in ("command_substitution", "process_substitution"):
         if VARIES.search(text):
             return VARYING
         return text if _ONLY_PRINTS.fullmatch(text) else UNKNOWN
-    if node.type in ("simple_expansion", "arithmetic_expansion", "expansion"):
-        if VARIES.search(text):
-            return VARYING
-        if re.search(r"\$\((?!\()|`", text):
-            return UNKNOWN
+    if node.type.endswith("expansion") and VARIES.search(text):
+        return VARYING
     source, parts, done = node.text or b"", [], 0
     for child in node.children:
-        parts += [os.fsdecode(source[done : child.start_byte - node.start_byte]), _inert(child)]
+        parts.append(os.fsdecode(source[done : child.start_byte - node.start_byte]))
+        parts.append(_with_stand_ins(child))
         done = child.end_byte - node.start_byte
     return "".join([*parts, os.fsdecode(source[done:])])
 

@@ -97,7 +97,7 @@ class Context:
         """The size of stdout, if it is a file that only this job's program writes."""
         with suppress(OSError):
             is_own = self.scheduler.private and not os.path.sameopenfile(1, 2)
-            if is_own and identity.is_regular_file(1):
+            if (is_own or self.options.stdout) and identity.is_regular_file(1):
                 return os.fstat(1).st_size
         return None
 

@@ -46,7 +46,7 @@ class Recovery:
         if known is None:
             return self._start_over_blind()
         if known.step.state == "finished":
-            return known if self._keep_results(known.step) else self._begin()
+            return known if self._keep_results(known) else self._begin()
 
         place, best = self._store.newest_whole(self._depth) or (None, None)
         is_damaged = place != self._store.header.newest
@@ -71,6 +71,8 @@ class Recovery:
                 f"({damage}). Put the original inputs back, and delete the checkpoint"
             ) from None
         if step.state == "resumable":
+            if (name := self._context.options.stdout) and os.fstat(1).st_size < step.stdout_bytes:
+                say(f"{name} lacks lines that the job printed before. They will not come again")
             if is_damaged:
                 say("falling back to the generation before it")
                 self._store.fall_back()
@@ -86,7 +88,7 @@ class Recovery:
     def is_finished(self) -> bool:
         """Whether this very job has nothing left to do."""
         _, known = self._store.newest_readable() or (None, None)
-        return bool(known and known.step.state == "finished" and self._keep_results(known.step))
+        return bool(known and known.step.state == "finished" and self._keep_results(known))
 
     def _is_same_sandbox_job(self, step: Step) -> bool:
         baseline = step.baseline
@@ -157,7 +159,7 @@ class Recovery:
         if not has_setup:
             self.put_back(step, left)
             self._workspace.watch_from(step, context.inputs)
-        elif self._stdout_at_launch is not None and self._is_same_sandbox_job(step):
+        elif self._stdout_at_launch is not None and self._owns_stdout(step):
             self._cut_stdout(self._stdout_at_launch)
 
     def preview(self, step: Step, names: Collection[str]) -> set[str]:
@@ -168,6 +170,9 @@ class Recovery:
         claims.claim_saved(self._store, replace(step, files=entries, removed=[]))
         restore(self._store, entries)
         return own
+
+    def _owns_stdout(self, step: Step) -> bool:
+        return bool(self._context.options.stdout) or self._is_same_sandbox_job(step)
 
     def _cut_stdout(self, length: int) -> None:
         if (self._context.stdout_bytes() or 0) > length:
@@ -186,7 +191,7 @@ class Recovery:
         delivered = self._scheduler.inputs - step.baseline.present.keys()
         delivered -= {entry.name for entry in step.files}
         self._workspace.put_back(self._store, step, sweep_all, {*spare, *delivered})
-        if sweep_all:
+        if self._owns_stdout(step):
             self._cut_stdout(step.stdout_bytes)
 
     def undo_everything(self, step: Step) -> None:
@@ -260,9 +265,11 @@ class Recovery:
         say(f"{store.path} is damaged, so the job starts over. It is kept as {store.set_aside()}")
         return self._begin()
 
-    def _keep_results(self, step: Step) -> bool:
+    def _keep_results(self, record: Manifest) -> bool:
         """Whether this very scheduler job has finished before, and its outputs are still here."""
-        scheduler = self._scheduler
+        scheduler, step = self._scheduler, record.step
+        if not scheduler.private and record.history.finished_in == scheduler.slot:
+            return False  # the job's script is running the same command once more
         if not scheduler.job_id or step.baseline.job_id != scheduler.job_id:
             return False
         if step.identity.arguments != self._context.arguments:
@@ -289,6 +296,8 @@ class Recovery:
         context, driver = self._context, self._context.driver
         self._scheduler.remove_stand_ins()
         driver.check_first_start()
+        if context.options.stdout:
+            self._cut_stdout(0)
         self.is_new_job = history is None
         self._workspace.claimed, self._workspace.setup = set(), {}
         if self.is_new_job:

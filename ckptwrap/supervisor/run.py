@@ -11,7 +11,7 @@ from typing import Literal
 from ckptwrap import schedulers
 from ckptwrap.crew import Crew
 from ckptwrap.drivers.base import Exit, Running, Verdict
-from ckptwrap.files import Signature
+from ckptwrap.files import Signature, opened
 from ckptwrap.messages import NEW_SLOT, NOT_FOUND, NOTHING_SAVED, SAVED, Refusal, StartOver, say
 from ckptwrap.options import Options
 from ckptwrap.processes import ProcessTree
@@ -39,12 +39,16 @@ def run(argv: list[str], options: Options, environment: dict[str, str], signals:
     """Run, checkpoint and resume a program. Returns the exit status."""
     scheduler = schedulers.detect()
     signals.treat_as_eviction(scheduler.eviction_signal)
-    status = None
+    status, has_progressed = None, False
     try:
+        _redirect(0, options.stdin, os.O_RDONLY)
+        _redirect(1, options.stdout, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         context = Context(argv, options, scheduler, environment)
         deadline = Deadline(context, signals)
         with closing(Writer(context.checkpoint, Crew(scheduler.cpus))) as store:
             status = Supervisor(context, store, signals, deadline).run()
+            if status and (newest := store.newest_readable()):
+                has_progressed = newest[1].history.progress_time >= scheduler.slot_began
         return status
     finally:
         checkpoint = checkpoint_path(argv, options, scheduler)
@@ -53,8 +57,8 @@ def run(argv: list[str], options: Options, environment: dict[str, str], signals:
                 os.close(os.open(checkpoint, os.O_CREAT, 0o600))
         if status in (SAVED, NEW_SLOT) or (signals.eviction and status != 0):
             scheduler.add_stand_ins()
-        if signals.eviction and status in (SAVED, NOTHING_SAVED):
-            scheduler.after_eviction()
+        if status:  # the signal may have reached the program alone
+            scheduler.after_eviction(has_progressed)
 
 
 class Supervisor:
@@ -311,6 +315,12 @@ class Supervisor:
         if context.scheduler.private:
             names = [*context.workspace.job_files(), context.checkpoint]
             context.scheduler.mark_for_transfer(names)
+
+
+def _redirect(stream: int, name: str | None, flags: int) -> None:
+    if name:
+        with opened(name, flags) as descriptor:
+            os.dup2(descriptor, stream)
 
 
 def _is_fed_by_pipe() -> bool:

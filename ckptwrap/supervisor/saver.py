@@ -249,6 +249,7 @@ class Saver:
         workspace, old = self._context.workspace, self.manifest.step
         self._count_time()
         self.history.ending = None
+        self.history.finished_in = self._context.scheduler.slot
         self.history.note(time.time(), "finished")
         baseline = replace(old.baseline, originals=[])
         step = Step(old.identity, old.driver, old.fidelity, baseline, state="finished")

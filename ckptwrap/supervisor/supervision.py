@@ -93,7 +93,10 @@ class Supervision:
                 return status
             tree.note_handlers()
             while signals.to_pass_on:
-                if (number := signals.to_pass_on.pop(0)) == self._context.options.signal:
+                number = signals.to_pass_on.pop(0)
+                if number == self._context.scheduler.warning_signal and self._context.is_protected:
+                    self._limit.take_warning()
+                elif number == self._context.options.signal:
                     self._interval = 0.0  # it is a request to save, and must be counted as one
                 else:
                     tree.send(number)

@@ -26,6 +26,11 @@ class TimeLimit:
         self._is_on = context.is_protected and self._length < math.inf
         self._started = time.monotonic()  # the wall clock can jump, so it is read once
         self._ends = self._started + scheduler.slot_began + self._length - time.time()
+        self._is_warned = False
+
+    def take_warning(self) -> None:
+        """The scheduler says that the end is near, whatever it said before."""
+        self._is_on = self._is_warned = True
 
     def _has_progressed(self, history: History) -> bool:
         return history.progress_time >= self._scheduler.slot_began
@@ -39,6 +44,8 @@ class TimeLimit:
     def seconds_to_last_save(self, history: History) -> float:
         if not self._is_on:
             return math.inf
+        if self._is_warned:
+            return 0.0
         due = self._ends - self._reserve(history)
         if not self._has_progressed(history):
             due = max(due, self._started + self._length * _LEAST_WORKED)
@@ -53,7 +60,8 @@ class TimeLimit:
 
     def may_leave(self, history: History) -> bool:
         """If the scheduler would not bring the job back, the limit is dropped."""
-        if self._is_on and (obstacle := self._scheduler.obstacle_to_new_slot()):
+        scheduler = self._scheduler
+        if self._is_on and (obstacle := scheduler.obstacle_to_new_slot() or scheduler.outage()):
             say(f"the slot's time is nearly up, but the job runs on: {obstacle}")
             self._is_on = False
         return self._is_on and self._has_progressed(history)
