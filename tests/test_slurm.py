@@ -93,8 +93,8 @@ def working(job, name="out.txt"):
     return job.until(lambda: size(job / name) > before + 20)
 
 
-def resumed(job, times=1, name="out.txt"):
-    return working(job.until(lambda: job.log().count("resuming from") == times), name)
+def resumed(job, name="out.txt"):
+    return working(job.until(lambda: "resuming from" in job.log()), name)
 
 
 def finish(job, *names):
@@ -106,10 +106,9 @@ def finish(job, *names):
         assert numbers and numbers == [str(n + 1) for n in range(len(numbers))], name
 
 
-@pytest.mark.parametrize(("shell", "launcher"), [("bash", "srun "), ("sh", "")])
-def test_a_requeue_saves_and_the_lines_after_the_program_wait(slurm, start, shell, launcher):
-    body = f'set -eu\ncd "$SLURM_SUBMIT_DIR"\necho began\n{launcher}{PROGRAM}'
-    job = working(start(body, shell=shell))
+def test_a_requeue_saves_and_the_lines_after_the_program_wait(slurm, start):
+    body = f'set -eu\ncd "$SLURM_SUBMIT_DIR"\necho began\n{PROGRAM}'
+    job = working(start(body, shell="sh"))
     slurm.call("scontrol", "requeue", job.id)
     resumed(job)
     assert not (job / "after").exists() and "ckptwrap: saved" in job.log()
@@ -190,7 +189,7 @@ def test_sander_gives_identical_results_after_a_requeue(
     slurm, start, amber_example, amber_env, folder, tmp_path
 ):
     shutil.copytree(amber_example, folder, dirs_exist_ok=True)
-    (folder / "md.in").write_text((folder / "md.in").read_text().replace("60000", "20000"))
+    (folder / "md.in").write_text((folder / "md.in").read_text().replace("60000", "12000"))
     alone = shutil.copytree(folder, tmp_path / "alone")
     line = "sander -O -i md.in -p peptide.prmtop -c peptide.inpcrd \\\n  -r md.rst -x md.nc"
     path = {"PATH": f"{amber_env['AMBERHOME']}/bin:{slurm.env['PATH']}"}

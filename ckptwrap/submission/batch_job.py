@@ -70,7 +70,7 @@ class Program:
         stdin = [each.target for each in command.redirects if each.stream == "0"]
         inputs = set(map(command.path, (*protection.inputs, *stdin)))
         outputs = [*self.own_files(), *map(command.path, protection.outputs)]
-        knows_outputs = protection.driver in ("amber", "hooks")
+        knows_outputs = protection.driver == "hooks" or bool(protection.outputs)
         words = [*self.argv, *(each.target for each in command.redirects)]
         if not knows_outputs:
             words += reruns.texts(inputs | {command.path(each) for each in self.argv[:2]})

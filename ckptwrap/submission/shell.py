@@ -55,7 +55,8 @@ class Redirect(NamedTuple):
 
     @property
     def overwrites(self) -> bool:
-        is_file = not re.fullmatch(r"\d+|-|/dev/.*", self.target)
+        is_stream = self.operator.type == ">&" and re.fullmatch(r"\d+-?|-", self.target)
+        is_file = not is_stream and not self.target.startswith("/dev/")
         return is_file and self.operator.type in (">", ">|", "&>", ">&")
 
 
@@ -201,6 +202,8 @@ def _assignment(node: Node) -> str:
 
 def _inert(node: Node) -> str:
     """The node's text, with a stand-in for whatever would run a program."""
+    if node.type == "raw_string":
+        return text_of(node)
     text = _with_stand_ins(node)
     return UNKNOWN if _RUNS.search(_ONLY_PRINTS.sub("", text)) else text
 
