@@ -121,6 +121,7 @@ def test_the_program_is_found_and_converting_twice_changes_nothing(line, expecte
         ("C='srun python sim.py'\n$C", 3, "Write it out"),
         ("/usr/bin/time python sim.py", 2, "bash's own"),
         ("./solver", 2, "--allow-unprotected"),
+        ("$PYTHON sim.py", 2, "Write that out"),
         ("python sim.py 'open", 2, "bash -n"),
     ],
 )
@@ -138,6 +139,13 @@ def test_converting_runs_none_of_the_script():
 def test_a_script_saved_on_windows_gives_the_same_result():
     clean, _, _ = convert(TYPICAL)
     assert convert("\ufeff\n" + TYPICAL.replace("\n", "\r\n").rstrip())[0] == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_accents_stay_as_they_are(encoding):
+    Path("job.sh").write_text("#!/bin/sh\n# 5 Å\necho é\npython sim.py 'µ' > Å\n", encoding)
+    submit("job.sh", None, [], allow_unprotected=False, resume=None, no_submit=True)
+    assert "--stdout Å -- python sim.py 'µ' >> Å\n" in Path("job.ckpt.sh").read_text(encoding)
 
 
 def test_flags_stay_text_but_for_the_number_of_the_task():

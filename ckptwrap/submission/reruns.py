@@ -18,7 +18,7 @@ _ENVIRONMENT = "activate conda deactivate mamba micromamba ml module pip pip3 sp
 _LOOKING = """awk basename bc cat cmp column cut date df diff dirname du egrep env expr file find
 free getconf grep head hostname id jq ldd ls lscpu lsb_release md5sum mktemp nproc nvidia-smi paste
 printenv ps readlink realpath rocm-smi sacct scontrol sed seff seq sha256sum sinfo sleep sort squeue
-sstat stat sync tail tr uname uniq uptime wc which whoami"""
+logger mail mailx sstat stat sync tail tr uname uniq uptime wc which whoami"""
 _WRITING = "chgrp chmod cp ln mkdir rsync tee touch"
 _CHANGING = "bunzip2 bzip2 gunzip gzip mv rm rmdir sbatch tar truncate unxz unzip xz zip"
 _UTILITIES = {*f"{_SHELL} {_ENVIRONMENT} {_LOOKING} {_WRITING} {_CHANGING}".split()}

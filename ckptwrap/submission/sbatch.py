@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ _MOST_WARNING_SECONDS = 120
 _FUNCTION = "until_finished"
 _BEGIN = "# From ckptwrap: pass Slurm's signals on, wait for the save, go on only once all is done."
 _END = "# End of ckptwrap's lines.\n"
+_UNFINISHED = f"{SAVED} | {REFUSED} | {128 + signal.SIGUSR1} | {NOTHING_SAVED}"
 # Slurm kills whatever outlives the batch shell, and often signals nothing but that shell.
 _BLOCK = f"""{_BEGIN}
 trap : USR1
@@ -30,7 +32,7 @@ trap : USR1
     trap 'kill -USR1 $! 2>/dev/null || :' USR1
     while wait $!; ckpt_status=$?; [ $ckpt_status -gt 128 ] && kill -0 $! 2>/dev/null; do :; done
     trap - TERM; trap : USR1
-    case $ckpt_status in {SAVED} | {REFUSED} | {NOTHING_SAVED}) exit $ckpt_status ;; esac
+    case $ckpt_status in {_UNFINISHED}) exit $ckpt_status ;; esac
     [ -z "$ckpt_told" ] || exit {NOTHING_SAVED}
 @ENDING@    return $ckpt_status
 }}
@@ -122,6 +124,8 @@ def _convert(
     program = job.program
 
     reason = program.protection.unprotected_reason
+    if reason and shell.UNKNOWN in reason:
+        reason = "a name in it is not known until the job runs. Write that out"
     if reason and not allow_unprotected:
         raise program.command.refusal(
             f"is not protected: {reason}. To submit it all the same, add --allow-unprotected"
