@@ -11,8 +11,8 @@ from typing import NoReturn
 
 import msgspec
 
-from ckptwrap import __version__
-from ckptwrap.messages import REFUSED, Refusal, explain, say
+from ckptwrap import __version__, messages
+from ckptwrap.messages import REFUSED, Refusal, say
 from ckptwrap.options import suggest
 
 _COMMANDS = {
@@ -56,7 +56,8 @@ def dispatch(words: list[str]) -> int:
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except OSError as error:
-        say(f"{explain(error)}. Check the name, its permissions and the free space, then try again")
+        cause = messages.explain(error)  # plain `explain` is the command's module
+        say(f"{cause}. Check the name, its permissions and the free space, then try again")
         return REFUSED
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -33,16 +33,6 @@ def execute(parser: Parser, words: list[str]) -> int:
     picture = _picture(arguments)
     if not arguments.logs:
         parser.error("name the job log")
-    try:
-        _tell(arguments, picture)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise Refusal(f"{explain(error)}. Check the name and its permissions") from None
-    return 0
-
-
-def _tell(arguments: argparse.Namespace, picture: str | None) -> None:
     jobs = _chosen(lives.follow(reading.read(arguments.logs)), set(arguments.job))
     stories = [reports.story(job) for job in jobs]
     if picture:
@@ -54,6 +44,7 @@ def _tell(arguments: argparse.Namespace, picture: str | None) -> None:
         print(msgspec.json.format(msgspec.json.encode(reports.facts(stories))).decode())
     else:
         print("\n".join(reports.lines(stories)))
+    return 0
 
 
 def _picture(arguments: argparse.Namespace) -> str | None:
