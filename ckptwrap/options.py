@@ -194,6 +194,17 @@ def with_values_joined(words: list[str]) -> list[str]:
     return [f"{word}={next(rest, '')}" if word in VALUE_FLAGS else word for word in rest]
 
 
+def given(arguments: argparse.Namespace) -> list[str]:
+    """The flags of `run` among the arguments, as they were typed."""
+    words = ["--fresh"] if arguments.fresh else []
+    for key, option in _OPTIONS.items():
+        if (value := getattr(arguments, key)) is not None:
+            words += (
+                x for each in (value if option.repeatable else [value]) for x in (_flag(key), each)
+            )
+    return words
+
+
 def as_flags(options: Options) -> list[tuple[str, ...]]:
     """Each option that is set, as the flag and value that would set it again."""
     flags: list[tuple[str, ...]] = [("--fresh",)] if options.fresh else []

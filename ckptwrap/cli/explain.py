@@ -6,7 +6,7 @@ import os
 import msgspec
 
 from ckptwrap.cli import Parser, add_json_flag
-from ckptwrap.messages import Refusal, explain, say, some
+from ckptwrap.messages import Refusal, say, some
 from ckptwrap.submission.logs import lives, reading, reports
 
 _PICTURES = ".png", ".svg", ".pdf"

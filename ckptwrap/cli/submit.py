@@ -1,8 +1,12 @@
 """ckptwrap submit"""
 
+from contextlib import suppress
+
 from ckptwrap import options
 from ckptwrap.cli import Parser, add_json_flag, inherited_environment, report
 from ckptwrap.submission import require_bindings
+
+_MOST_SNIFFED = 1 << 20
 
 
 def execute(parser: Parser, words: list[str]) -> int:
@@ -21,15 +25,21 @@ def execute(parser: Parser, words: list[str]) -> int:
     arguments = parser.parse(options.with_values_joined(words))
 
     require_bindings()
-    from ckptwrap.submission import conversion, request
+    from ckptwrap.submission import conversion, request, sbatch
 
-    facts, lines = conversion.submit(
-        arguments.file,
-        arguments.out,
-        request.load(arguments, inherited_environment()),
-        allow_unprotected=arguments.allow_unprotected,
-        resume=arguments.resume,
-        no_submit=arguments.no_submit,
-    )
+    how = {key: getattr(arguments, key) for key in ("allow_unprotected", "resume", "no_submit")}
+    if not sbatch.is_sbatch_script(_start_of(arguments.file)):
+        asked = request.load(arguments, inherited_environment())
+        facts, lines = conversion.submit(arguments.file, arguments.out, asked, **how)
+    elif arguments.bundle:
+        parser.error("--bundle is for HTCondor; a Slurm job runs this installation of ckptwrap")
+    else:
+        facts, lines = sbatch.submit(arguments.file, arguments.out, options.given(arguments), **how)
     report(arguments, facts, lines)
     return 0
+
+
+def _start_of(path: str) -> str:
+    with suppress(OSError), open(path, errors="replace") as file:  # the reader says what is wrong
+        return file.read(_MOST_SNIFFED)
+    return ""

@@ -273,9 +273,7 @@ def _split_wrapped(command: Command) -> tuple[list[str], list[str]] | None:
 def _options(flags: list[str]) -> run_options.Options:
     parser = slurm_words.Parser(add_help=False, allow_abbrev=False)
     run_options.add_arguments(parser)
-    rest = iter(flags)  # a value may start with a dash
-    joined = [f"{x}={next(rest, '')}" if x in run_options.VALUE_FLAGS else x for x in rest]
-    return run_options.load(parser.parse_args(joined))
+    return run_options.load(parser.parse_args(run_options.with_values_joined(flags)))
 
 
 def _is_launched(command: Command) -> bool:

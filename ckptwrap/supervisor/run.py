@@ -20,6 +20,7 @@ from ckptwrap.store.writer import Writer
 from ckptwrap.supervisor.context import Context, checkpoint_path
 from ckptwrap.supervisor.copies import Copies
 from ckptwrap.supervisor.deadline import Deadline
+from ckptwrap.supervisor.departure import Departure
 from ckptwrap.supervisor.identity import is_regular_file
 from ckptwrap.supervisor.recovery import Recovery
 from ckptwrap.supervisor.saver import Saver
@@ -27,11 +28,9 @@ from ckptwrap.supervisor.signals import Signals
 from ckptwrap.supervisor.sources import Sources
 from ckptwrap.supervisor.supervision import Supervision
 from ckptwrap.supervisor.time_limit import TimeLimit
-from ckptwrap.supervisor.workspace import remove
 
 _IDLE_SECONDS = 0.2
 _MOST_DRAIN_SECONDS = 600.0
-_BULKY_BYTES = 16 << 20
 _LOADER_SECONDS = 2.0  # a failure this early may come from the loader
 
 
@@ -76,10 +75,11 @@ class Supervisor:
         self._copies: Copies | None = None
         if context.options.mirror and context.is_protected:
             self._copies = Copies(context, store, deadline, context.options.mirror)
+        self._departure = Departure(context, signals, self._recovery, self._copies)
 
     def run(self) -> int:
-        if self._has_uploaded_last_save():
-            return self._give_up_slot()
+        if self._departure.has_uploaded_last_save(self._store):
+            return self._departure.give_up_slot()
         if self._copies and not self._recovery.is_finished():
             self._copies.take_the_best(lambda: bool(self._signals.eviction))
             if self._signals.eviction:  # a recovery now might start over for want of the mirror
@@ -93,18 +93,6 @@ class Supervisor:
             if stdin_offset is not None:
                 os.lseek(0, stdin_offset, os.SEEK_SET)
         return status
-
-    def _has_uploaded_last_save(self) -> bool:
-        """The run before ended for lack of time, and we have been started again in place."""
-        if not self._context.transport.on_request:
-            return False
-        _, known = self._store.newest_readable() or (None, None)
-        ending = known.history.ending if known else None
-        return bool(ending and ending.is_last and ending.slot == self._context.scheduler.slot)
-
-    def _give_up_slot(self) -> int:
-        say("the time is up and the job is saved; it goes on when it is started again")
-        return self._context.scheduler.give_up_slot()
 
     def _on_commit(self) -> None:
         self._context.scheduler.publish(self._saver.manifest.step.progress)
@@ -277,38 +265,7 @@ class Supervisor:
         return status if status >= 0 else 128 - status
 
     def _leave(self, stopped_at: float, is_last: bool = False) -> int:
-        """`is_last` says that the slot's time is up."""
-        context, saver = self._context, self._saver
-        evicted = self._signals.eviction is not None
-        step = saver.manifest.step
-        spoiled = saver.spoiled_inputs()
-        is_last &= not evicted
-        since = stopped_at - self._driver.startup_seconds
-        saver.record_ending("evicted" if evicted else "restart", since, is_last)
-        if evicted and context.transport.outputs_travel_alone:
-            self._recovery.undo_everything(step)
-        elif evicted or is_last:
-            if is_last:  # what is left here goes home, where it would replace the user's input
-                spoiled += {entry.name for entry in step.files}.difference(
-                    context.scheduler.outputs
-                )
-            for name in context.scheduler.inputs.intersection(spoiled):
-                remove(name)  # so that the original is sent again, and not this copy
-            if context.transport.on_eviction and context.scheduler.private:
-                for name, status in context.workspace.job_files().items():
-                    if status.st_size > _BULKY_BYTES and name not in step.baseline.present:
-                        remove(name)  # or it would be uploaded twice: the checkpoint restores it
-        is_in_place = context.transport.on_request and not (evicted or is_last)
-        is_note = self._copies and self._copies.leave(saver.manifest, is_in_place)
-        if not is_note and (context.transport.on_request or context.transport.on_eviction):
-            saver.compact(for_upload=True)
-        context.scheduler.mark_for_transfer([context.checkpoint])
-        if step.state != "resumable":
-            say("leaving with nothing saved yet; the job will start over")
-            return NOTHING_SAVED
-        if evicted:
-            say(f"saved {step.progress}; run the same command to resume")
-        return self._give_up_slot() if is_last and not context.transport.on_request else SAVED
+        return self._departure.leave(self._saver, stopped_at, is_last)
 
     def _mark_for_transfer(self) -> None:
         context = self._context
