@@ -143,3 +143,9 @@ def test_a_python_that_starts_in_a_new_folder_each_time_is_not_resumed(packed):
     assert job.evict_at(2) == 85
     job.finish()
     assert "starting over" in job.stderr and (job / "run.sh.count").read_text() == "8\n"
+
+
+def test_a_shim_such_as_pyenvs_counts_as_python(folder):
+    write(folder, {"shims/python": '#!/bin/sh\nexec "${0##*/}" "$@"\n'})
+    job = paced(folder, "for n in range(8): print(n)", command=("shims/python", "main.py"))
+    assert_resumes(job)

@@ -1,12 +1,12 @@
 """Jobs on a real Slurm: requeued, preempted, cancelled, and out of time."""
 
+import json
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
-from harness import size
+from harness import CKPTWRAP, size
 from slurm import KILL_WAIT, Slurm, SlurmJob
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
@@ -29,11 +29,6 @@ until [ -f stop ]; do
     [ -z "$asked" ] || { echo $n > state; asked=; }
     sleep 0.05
 done
-"""
-SUBMIT = """import sys
-from ckptwrap.submission.sbatch import submit
-choices = dict(allow_unprotected=False, resume=None, no_submit=False)
-print(submit("job.sh", None, sys.argv[1:], **choices)[0]["job"])
 """
 PROGRAM = "python count.py numbers > out.txt\necho ended >> after"
 WRAPPED = "ckptwrap run --stdout out.txt -- python count.py numbers\necho ended >> after"
@@ -58,9 +53,12 @@ def start(slurm, tmp_path_factory):
         (folder / "steps").write_text(STEPS)
         (folder / "steps").chmod(0o755)
         (folder / "job.sh").write_text(f"#!/bin/{shell}\n#SBATCH {options}\n{body}\n")
-        words = (sys.executable, "-c", SUBMIT, *flags)
-        words = words if convert else ("sbatch", "--parsable", "job.sh")
-        return SlurmJob(slurm, folder, slurm.call(*words, folder=folder, env=env))
+        if convert:
+            words = CKPTWRAP, "submit", "job.sh", "--json", *flags
+            number = json.loads(slurm.call(*words, folder=folder, env=env))["job"]
+        else:
+            number = slurm.call("sbatch", "--parsable", "job.sh", folder=folder, env=env)
+        return SlurmJob(slurm, folder, number)
 
     return start
 

@@ -40,7 +40,10 @@ def _head(path: str) -> str:
 
 def recognise(job: Job) -> Command | None:
     words = [job.path, *job.argv[1:]]
-    if (text := _head(job.path)).startswith("#!"):
+    text = _head(job.path)
+    # pyenv and its kind put a script named python on PATH, which hands over to the real one.
+    is_shim = _PYTHON.fullmatch(os.path.basename(job.path)) and not _MENTIONS_PYTHON.search(text)
+    if text.startswith("#!") and not is_shim:
         words = [*text[2:].partition("\n")[0].split(), *words]
     start = 0
     if os.path.basename(words[0]) == "env":
