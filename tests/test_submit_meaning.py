@@ -19,7 +19,7 @@ FILES = {
     "more.inc": "arguments = included\n",
 }
 CASES = {
-    "windows": '# caf\xe9\r\nEXECUTABLE=a.py\r\n\r\n'
+    "windows": "# caf\xe9\r\nEXECUTABLE=a.py\r\n\r\n"
     'Arguments = it\'s \\"a\\" \\\r\n# no \\\r\n  b\r\n'
     'Transfer_Output_Files = r, s\r\ntransfer_output_remaps = "r = t;"\r\nQUEUE 2',
     "new syntax": "executable = a.py\nn = 7\n"

@@ -151,14 +151,14 @@ def test_twenty_mixed_jobs_are_vacated_held_and_released_at_random(
 
 def test_jobs_outlive_the_time_limit_and_keep_their_retries(pool, home):
     lines = "executable = count.sh\ntransfer_output_files = counts.txt\nlog = job.log\n"
-    lines += "initialdir = plain\narguments = 180\nqueue\n"
+    lines += "initialdir = plain\narguments = 240\nqueue\n"
     lines += "initialdir = once\nmax_retries = 0\non_exit_hold = ExitCode != 0\nqueue\n"
-    lines += "initialdir = fails\nmax_retries = 2\non_exit_hold =\narguments = 50 3\nqueue\n"
+    lines += "initialdir = fails\nmax_retries = 2\non_exit_hold =\narguments = 80 3\nqueue\n"
     write(home, {"count.sh": COUNT, "job.sub": lines})
     names = ("plain", "once", "fails")
     for name in names:
         (home / name).mkdir()
-    submit(pool, home, "--state", "state", "--max-runtime", "3s")
+    submit(pool, home, "--state", "state", "--max-runtime", "4s")
     for name in names:
         job = PoolJob(pool, home, "submitted", f"{name}/job.log")
         job.finish()
@@ -167,7 +167,7 @@ def test_jobs_outlive_the_time_limit_and_keep_their_retries(pool, home):
             assert "86" in exits and [each for each in exits if each != "86"] == ["3"] * 3
         else:
             assert exits[-1] == "0" and set(exits[:-1]) == {"86"} and len(exits) > 3
-            assert has_counted(home / name, 180)
+            assert has_counted(home / name, 240)
 
 
 def test_a_fetched_checkpoint_finishes_as_a_new_job(pool, home):

@@ -113,6 +113,11 @@ class SubmitFile:
     def __init__(self, path: str, text: str | None = None) -> None:
         self.path = path
         self.text = read_text(path) if text is None else text
+        if not re.search(r"(?im)^[ \t]*(executable|queue)\b", self.text):
+            raise Refusal(
+                f"{path} is not a submit file: it has no executable and no queue line. Name the "
+                "file that you give to condor_submit"
+            )
         self.statements: list[Statement] = []
         self.queues: list[Queue] = []
         self._settled = {"submit_file": path}
@@ -122,8 +127,7 @@ class SubmitFile:
         self._read(path, self.text, 0)
         if self._depth:
             raise Refusal(f"{path} has an `if` with no `endif`. Add one")
-        if "executable" not in self._in_force() and not self.queues:
-            raise Refusal(f"{path} is not a submit file: it has no executable and no queue line")
+        self._in_force()  # the lines after the last `queue` must be sound too
 
     def _read(self, path: str, text: str, nesting: int) -> None:
         for statement in _statements(path, text):
