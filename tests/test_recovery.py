@@ -40,7 +40,7 @@ class Stepper(Job):
 
     def saved_state(self):
         with reading(self.checkpoint) as reader:
-            entries = reader.newest_readable().step.files
+            entries = reader.newest_readable()[1].step.files
             return next(
                 (content_of(reader, each) for each in entries if each.name == "state"), None
             )
