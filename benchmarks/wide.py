@@ -99,7 +99,7 @@ def small_arrays():
     def matlab(count):
         Path("script.m").write_text(
             f"if ~ckpt_resuming(), parts = num2cell(rand(500, {count}), 1); end\n"
-            "for k = ckpt_range(1:1e9)\n  if exist('../end', 'file'), break; end\n"
+            "for k = ckpt_range(1:1e5)\n  if exist('../end', 'file'), break; end\n"
             f"  if k > 1 && system('{CKPTWRAP} status job.ckpt | grep -q resumable') == 0\n"
             "    exit(3);\n  end\n  ckpt_point(k);\nend\n"
             f"assert(numel(parts) == {count});\n"
